@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <retape/core/tensor.hpp>
+#include <string_view>
+#include <vector>
+
+namespace retape {
+namespace detail {
+struct Record;
+class Playback;
+}  // namespace detail
+
+/// What a backward function works with. Inputs, outputs and saved tensors are numbered as they were recorded.
+class Backward {
+ public:
+  /// The gradient of an output, with any strides; zeros if that output was not used. Never write to it.
+  const Tensor& grad(std::size_t output = 0);
+  bool has_grad(std::size_t output) const;
+  /// Throws if the tensor was written to after it was saved.
+  const Tensor& saved(std::size_t index) const;
+
+  /// Every input that is needed must be given a gradient, or have its accumulator taken.
+  bool needs(std::size_t input) const;
+  /// The gradient must have the input's shape, dtype and device. One that is not needed is dropped.
+  void give(std::size_t input, Tensor gradient);
+  /// The contiguous sum of the input's gradients so far, if it is safe to add to; otherwise undefined.
+  /// A function that gets one must add its gradient to it, in place of calling give(). That saves a pass.
+  Tensor accumulator(std::size_t input);
+
+ private:
+  friend class detail::Playback;
+  Backward(detail::Playback& playback, detail::Record& record, std::vector<Tensor> gradients);
+
+  detail::Playback& playback_;
+  detail::Record& record_;
+  std::vector<Tensor> gradients_;
+  std::vector<bool> served_;
+};
+
+/// Puts an op on the tape, if any input requires a gradient. Built-in ops and users' ops both end with this call.
+/// The outputs must be new tensors, computed without recording. Any list may hold undefined tensors.
+/// `backward` captures no Tensor: list those in `saved`, which is checked for writes and may hold outputs.
+void record(std::string_view name, const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
+            const std::vector<Tensor>& saved, std::function<void(Backward&)> backward);
+
+/// Whether record() would want a gradient for x: false for an undefined x and under NoGrad.
+bool needs_grad(const Tensor& x);
+
+}  // namespace retape

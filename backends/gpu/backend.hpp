@@ -1,0 +1,15 @@
+#pragma once
+
+#include <retape/core/backend.hpp>
+
+namespace retape::detail::gpu {
+
+BackendFactory factory();
+
+Primitives& primitives();
+RowKernels& row_kernels();
+AttentionKernels& attention_kernels();
+OptimizerKernels& optimizer_kernels();
+ImageKernels& image_kernels();
+
+}  // namespace retape::detail::gpu

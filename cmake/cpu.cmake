@@ -1,0 +1,12 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(hwy REQUIRED)
+# Debian's CMake package for oneDNN demands OpenCL, which retape does not use.
+find_library(RETAPE_DNNL_LIBRARY dnnl REQUIRED)
+find_path(RETAPE_DNNL_INCLUDE oneapi/dnnl/dnnl.h REQUIRED)
+
+file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS backends/cpu/*.cpp)
+target_sources(retape PRIVATE ${cpu_sources})
+target_include_directories(retape SYSTEM PRIVATE ${RETAPE_DNNL_INCLUDE})
+target_link_libraries(retape PRIVATE OpenMP::OpenMP_CXX hwy::hwy ${RETAPE_DNNL_LIBRARY})
+# Vector code is compiled once for each target; AVX-512, AVX2 and the baseline are enough on x86.
+set_property(SOURCE ${cpu_sources} APPEND PROPERTY COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4)")

@@ -1,0 +1,67 @@
+#pragma once
+
+// What the calling thread is doing: read by error messages, the profiler and the choice of kernels.
+
+#include <cstdint>
+#include <retape/core/modes.hpp>
+#include <string>
+#include <string_view>
+
+namespace retape {
+class Tensor;
+}
+
+namespace retape::detail {
+
+/// Families of GPU kernels, from the most portable up.
+enum class Tier : std::uint8_t { portable, mma, hopper };
+
+/// Watches the outermost ops of one thread. Observers nest: each is told after the one installed later.
+class Observer {
+ public:
+  Observer();
+  virtual ~Observer();
+  Observer(const Observer&) = delete;
+  Observer& operator=(const Observer&) = delete;
+
+  virtual void op_begins() {}
+  virtual void op_ends() noexcept {}
+  /// An output of the current op, or a gradient that its backward gave.
+  virtual void produced(const Tensor& /*result*/) {}
+
+  Observer* const outer;
+};
+
+struct CaptureState;
+
+struct Context {
+  std::string_view op;
+  std::string_view module;
+  bool in_backward = false;
+  std::string_view kernel;  // a string literal, set by fused kernels
+  std::int64_t launches = 0;
+  Tier highest_tier = Tier::hopper;  // tests and benchmarks lower it
+  Observer* observer = nullptr;
+  CaptureState* capture = nullptr;  // set while a step is being captured
+};
+Context& context();
+
+/// Opens every public op. The outermost scope names errors, so users read the op that they called.
+class [[nodiscard]] OpScope {
+ public:
+  explicit OpScope(std::string_view name);
+  ~OpScope();
+  OpScope(const OpScope&) = delete;
+  OpScope& operator=(const OpScope&) = delete;
+
+ private:
+  bool outermost_;
+};
+
+/// "linear (blocks.2.up): ", or nothing outside an op.
+std::string error_prefix();
+
+/// Throws CaptureError while a step is being captured. `reason` completes "cannot be captured: ".
+void forbid_in_capture(std::string_view reason);
+
+}  // namespace retape::detail

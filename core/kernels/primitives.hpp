@@ -1,0 +1,78 @@
+#pragma once
+
+// The kernels from which all other ops can be composed. Ops validate and allocate; outputs are never empty.
+// 16-bit values are computed in f32 and rounded once. Integers wrap. Every primitive is deterministic.
+// A bad index throws IndexError on the CPU; a GPU skips the access and throws at the next synchronisation.
+
+#include <cstdint>
+#include <retape/core/kernels/philox.hpp>
+#include <retape/core/kernels/view.hpp>
+
+namespace retape::detail {
+
+enum class UnaryOp : std::uint8_t { abs, exp, log, sqrt, rsqrt, sin, cos, tanh, sigmoid, relu, silu, gelu, gelu_tanh };
+enum class BinaryOp : std::uint8_t { add, sub, mul, div, pow, max, min };  // max and min propagate NaN
+enum class CompareOp : std::uint8_t { eq, ne, lt, le, gt, ge };
+enum class ReduceOp : std::uint8_t { sum, mean, max, min, argmax, argmin };  // NaN wins; the first index wins a tie
+
+enum class RandomKind : std::uint8_t {
+  uniform,   // in [a, b)
+  normal,    // mean a, deviation b
+  integers,  // in [a, b)
+  odd_words  // i32 with the lowest bit set
+};
+
+/// A view, or where that is absent a number.
+struct Operand {
+  View view{};
+  Scalar number{};
+};
+
+/// c = a b (+ bias) (+ c), over [batch, m, k], [batch, k, n] and [batch, m, n], with k > 0.
+/// Each matrix has one unit stride, and its other stride is at least that axis's size; c's unit stride is the last.
+/// Batch strides are free, and 0 repeats a or b. With 16-bit a and b, c may be f32.
+struct GemmArgs {
+  View a{}, b{}, c{};
+  View bias{};  // [n], contiguous, in c's dtype
+  bool accumulate = false;
+};
+
+class Primitives {
+ public:
+  virtual ~Primitives() = default;
+
+  // All views have out's shape, with any strides. An input may be the very same view as out.
+  virtual void fill(const View& out, Scalar value) = 0;
+  /// Converts between any two dtypes.
+  virtual void copy(const View& out, const View& in) = 0;
+  virtual void unary(UnaryOp op, const View& out, const View& x) = 0;
+  /// `saved` is the output for exp, sqrt, rsqrt, tanh, sigmoid and relu, and the input for the others.
+  virtual void unary_backward(UnaryOp op, const View& dx, const View& dy, const View& saved) = 0;
+  virtual void binary(BinaryOp op, const View& out, const Operand& a, const Operand& b) = 0;
+  virtual void compare(CompareOp op, const View& out, const View& a, const Operand& b) = 0;
+  virtual void where(const View& out, const View& condition, const Operand& a, const Operand& b) = 0;
+
+  // Contiguous views; element i is a function of the key and i alone.
+  virtual void arange(const View& out, Scalar start, Scalar step) = 0;
+  virtual void random(RandomKind kind, const View& out, RandomKey key, Scalar a, Scalar b) = 0;
+  virtual void dropout(const View& out, const View& x, RandomKey key, double p) = 0;
+
+  /// Contiguous [outer, n, inner] to [outer, inner], n > 0. The arg ops give i64. A floating sum or mean may have
+  /// another floating dtype than its input, and with `accumulate` is added to out.
+  virtual void reduce(ReduceOp op, const View& out, const View& in, bool accumulate) = 0;
+  /// Along the middle axis of contiguous [outer, n, inner].
+  virtual void cumsum(const View& out, const View& in, bool reverse) = 0;
+  /// Contiguous [rows, n] to the [rows, k] largest (or smallest), in order; NaN is largest, lower indices win ties.
+  virtual void topk(const View& values, const View& indices, const View& in, bool largest) = 0;
+
+  // PyTorch's gather and scatter_add, with any strides and i64 indices. `index` has the shape of out and source.
+  virtual void gather(const View& out, const View& source, const View& index, int axis) = 0;
+  virtual void scatter_add(const View& out, const View& source, const View& index, int axis) = 0;
+  // Contiguous: table [entries, width], i64 ids [n], rows [n, width]. add_rows rounds once for each entry.
+  virtual void take_rows(const View& rows, const View& table, const View& ids) = 0;
+  virtual void add_rows(const View& table, const View& rows, const View& ids) = 0;
+
+  virtual void gemm(const GemmArgs& args) = 0;
+};
+
+}  // namespace retape::detail

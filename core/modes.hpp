@@ -1,0 +1,50 @@
+#pragma once
+
+#include <string_view>
+
+namespace retape {
+namespace detail {
+
+struct Modes {
+  bool grad = true;
+  bool naive = false;
+  bool deterministic = false;
+};
+/// The calling thread's modes.
+Modes& modes();
+
+/// Sets a variable until the end of the scope.
+template <class T>
+class [[nodiscard]] ScopedValue {
+ public:
+  ScopedValue(T& variable, T value) : variable_(variable), previous_(variable) { variable = value; }
+  ~ScopedValue() { variable_ = previous_; }
+  ScopedValue(const ScopedValue&) = delete;
+  ScopedValue& operator=(const ScopedValue&) = delete;
+
+ private:
+  T& variable_;
+  T previous_;
+};
+
+}  // namespace detail
+
+/// While it lives, this thread's ops record nothing.
+struct [[nodiscard]] NoGrad : private detail::ScopedValue<bool> {
+  NoGrad() : ScopedValue(detail::modes().grad, false) {}
+};
+
+/// While it lives, this thread's fused ops run as their naive twins.
+struct [[nodiscard]] NaiveOps : private detail::ScopedValue<bool> {
+  explicit NaiveOps(bool enabled = true) : ScopedValue(detail::modes().naive, enabled) {}
+};
+
+/// While it lives, this thread's ops, and their backward passes, give the same bits on every run.
+struct [[nodiscard]] Deterministic : private detail::ScopedValue<bool> {
+  explicit Deterministic(bool enabled = true) : ScopedValue(detail::modes().deterministic, enabled) {}
+};
+
+/// The kernel that this thread's latest fused op ran, in either pass.
+std::string_view last_kernel();
+
+}  // namespace retape

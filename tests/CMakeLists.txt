@@ -1,0 +1,31 @@
+find_package(Catch2 REQUIRED)
+find_package(Threads REQUIRED)
+
+# The tests' own code is not worth optimising: the time goes into the library, and into compiling.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0>)
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(retape_test_support STATIC ${support_sources})
+target_include_directories(retape_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(retape_test_support PUBLIC retape Catch2::Catch2 fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
+target_compile_definitions(retape_test_support PUBLIC RETAPE_CATCH_MAJOR=${Catch2_VERSION_MAJOR})
+
+# One program for each folder of *_test.cpp files. It runs once for the CPU and once for the GPU, where it may skip.
+file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*_test.cpp)
+list(TRANSFORM test_sources REPLACE "/.*" "" OUTPUT_VARIABLE folders)
+list(REMOVE_DUPLICATES folders)
+foreach(folder ${folders})
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  add_executable(test-${folder} ${sources})
+  target_link_libraries(test-${folder} PRIVATE retape_test_support)
+  add_test(NAME ${folder}.cpu COMMAND test-${folder} "~[gpu]")
+  add_test(NAME ${folder}.gpu COMMAND test-${folder} "[device],[gpu]")
+  set_tests_properties(${folder}.cpu PROPERTIES LABELS cpu ENVIRONMENT RETAPE_TEST_DEVICE=cpu)
+  set_tests_properties(${folder}.gpu PROPERTIES LABELS gpu ENVIRONMENT RETAPE_TEST_DEVICE=gpu SKIP_RETURN_CODE 77)
+endforeach()
+
+# A folder that needs more says so in its own tests.cmake.
+file(GLOB extras CONFIGURE_DEPENDS */tests.cmake)
+foreach(extra ${extras})
+  include(${extra})
+endforeach()
