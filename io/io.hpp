@@ -1,0 +1,7 @@
+#pragma once
+
+#include <retape/io/arrays.hpp>
+#include <retape/io/file.hpp>
+#include <retape/io/safetensors.hpp>
+#include <retape/io/text.hpp>
+#include <retape/io/tokenizer.hpp>
