@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <retape/core/tensor.hpp>
+
+namespace retape {
+
+/// Query i's diagonal is key i + keys - queries, unless `top_left` or `query_start` moves it.
+/// The index tensors are i64, on q's device. An undefined tensor leaves its option out.
+struct AttentionOptions {
+  bool causal = false;            // no key beyond the diagonal
+  bool top_left = false;          // the diagonal of query i is key i
+  std::int64_t window = 0;        // if positive, only keys less than this far from the diagonal
+  std::optional<double> scale{};  // 1 / sqrt(head size) if absent
+  double dropout = 0;             // the share of probabilities that are dropped
+  Tensor bias{};                  // added to the scaled scores; broadcasts to [batch, heads, queries, keys]
+  Tensor mask{};                  // bool, true attends; broadcasts likewise
+  Tensor key_lengths{};           // [sequences]: hides padding, and leaves the diagonal where it is
+  Tensor query_start{};           // [sequences]: the diagonal of query i is key i + query_start
+  Tensor query_offsets{};         // [sequences + 1], rising from 0: cuts a batch of one into packed sequences
+  Tensor key_offsets{};           // likewise; give both or neither
+};
+
+struct AttentionResult {
+  Tensor out;
+  /// [batch, heads, queries]: the log-sum-exp of each query's scores, in f32 (f64 for f64), before dropout.
+  Tensor lse;
+};
+
+/// softmax(scale q k^T + bias) v, without building the scores. q is [batch, heads, queries, dim]; k and v are
+/// [batch, KV heads, keys, dim], and each of their heads serves a run of q's. A query that sees no key gives zeros.
+Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options = {});
+AttentionResult attention_with_lse(const Tensor& q, const Tensor& k, const Tensor& v,
+                                   const AttentionOptions& options = {});
+
+namespace naive {
+Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options = {});
+AttentionResult attention_with_lse(const Tensor& q, const Tensor& k, const Tensor& v,
+                                   const AttentionOptions& options = {});
+}  // namespace naive
+
+}  // namespace retape
