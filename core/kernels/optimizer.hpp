@@ -1,0 +1,129 @@
+#pragma once
+
+// One optimizer step over many tensors: the gradients' norm, then the counters, then clipping and update in one pass.
+
+#include <cmath>
+#include <cstdint>
+#include <numbers>
+#include <retape/core/kernels/view.hpp>
+#include <span>
+
+namespace retape::detail {
+
+/// One parameter; all arrays are contiguous. Master weights and moments have the accumulator dtype.
+struct OptimizerTensor {
+  void* weight = nullptr;
+  void* grad = nullptr;
+  void* master = nullptr;         // only for 16-bit weights
+  void* first_moment = nullptr;   // absent for SGD without momentum
+  void* second_moment = nullptr;  // absent for SGD
+  std::int64_t size = 0;
+  DType dtype = f32;
+  double lr_scale = 1;
+  double weight_decay = 0;
+};
+
+/// What stays the same from step to step.
+struct OptimizerRule {
+  bool adam = true;
+  double beta1 = 0;  // SGD's momentum
+  double beta2 = 0;
+  double eps = 0;
+  double max_grad_norm = 0;
+  double warmup_steps = 0;
+  double decay_steps = 0;
+  double min_lr = 0;
+  bool scales_loss = false;
+};
+
+/// What changes from step to step. It lives in device memory, as an f64 tensor; checkpoints rely on this order.
+struct OptimizerCounters {
+  double steps = 0;
+  double skipped_steps = 0;
+  double base_lr = 0;
+  double loss_scale = 1;
+  double steps_at_scale = 0;
+  // Of the latest step.
+  double lr = 0;
+  double grad_norm = 0;
+  double grad_factor = 0;  // undoes the loss scale, and clips; 0 skips the step
+  double first_correction = 0;
+  double second_correction = 0;
+
+  RETAPE_HOST_DEVICE double scheduled_lr(const OptimizerRule& rule) const {
+    if (steps < rule.warmup_steps) return base_lr * (steps + 1) / rule.warmup_steps;
+    if (rule.decay_steps == 0) return base_lr;
+    if (steps >= rule.decay_steps) return rule.min_lr;
+    const double progress = (steps - rule.warmup_steps) / (rule.decay_steps - rule.warmup_steps);
+    return rule.min_lr + (base_lr - rule.min_lr) * 0.5 * (1 + std::cos(std::numbers::pi * progress));
+  }
+
+  RETAPE_HOST_DEVICE void advance(const OptimizerRule& rule, double sum_of_squares) {
+    constexpr double kStepsToDouble = 2000;
+    constexpr double kLargestScale = 0x1p24;
+    grad_norm = std::sqrt(sum_of_squares) / loss_scale;
+    if (!std::isfinite(grad_norm)) {
+      grad_factor = 0;
+      skipped_steps += 1;
+      steps_at_scale = 0;
+      if (rule.scales_loss && loss_scale > 1 / kLargestScale) loss_scale /= 2;
+      return;
+    }
+    const bool clips = rule.max_grad_norm > 0 && grad_norm + 1e-6 > rule.max_grad_norm;
+    grad_factor = (clips ? rule.max_grad_norm / (grad_norm + 1e-6) : 1) / loss_scale;
+    lr = scheduled_lr(rule);
+    steps += 1;
+    first_correction = 1 / (1 - std::pow(rule.beta1, steps));
+    second_correction = 1 / std::sqrt(1 - std::pow(rule.beta2, steps));
+    steps_at_scale += 1;
+    if (rule.scales_loss && steps_at_scale >= kStepsToDouble && loss_scale < kLargestScale) {
+      loss_scale *= 2;
+      steps_at_scale = 0;
+    }
+  }
+};
+
+/// One tensor's update in this step, on elements of type T.
+template <class T>
+struct Update {
+  bool adam;
+  T grad_factor, beta1, beta2, rest1, rest2, eps, step_size, second_correction, decay;
+
+  RETAPE_HOST_DEVICE Update(const OptimizerRule& rule, const OptimizerCounters& counters, double lr_scale,
+                            double weight_decay)
+      : adam(rule.adam),
+        grad_factor(static_cast<T>(counters.grad_factor)),
+        beta1(static_cast<T>(rule.beta1)),
+        beta2(static_cast<T>(rule.beta2)),
+        rest1(static_cast<T>(1 - rule.beta1)),
+        rest2(static_cast<T>(1 - rule.beta2)),
+        eps(static_cast<T>(rule.eps)),
+        step_size(static_cast<T>(counters.lr * lr_scale * (adam ? counters.first_correction : 1))),
+        second_correction(static_cast<T>(counters.second_correction)),
+        decay(static_cast<T>(adam ? counters.lr * lr_scale * weight_decay : weight_decay)) {}
+
+  RETAPE_HOST_DEVICE void operator()(T& weight, T grad, T& first, T& second) const {
+    grad *= grad_factor;
+    if (adam) {
+      first = beta1 * first + rest1 * grad;
+      second = beta2 * second + rest2 * grad * grad;
+      weight -= decay * weight + step_size * first / (std::sqrt(second) * second_correction + eps);
+    } else {
+      first = beta1 * first + grad + decay * weight;
+      weight -= step_size * first;
+    }
+  }
+};
+
+class OptimizerKernels {
+ public:
+  virtual ~OptimizerKernels() = default;
+
+  virtual void zero_gradients(std::span<const OptimizerTensor> tensors) = 0;
+  /// Advances the counters and updates the tensors, with the same bits on every run. A master weight that no longer
+  /// rounds to its 16-bit weight was overtaken by a write, and starts again from that weight.
+  virtual void step(std::span<const OptimizerTensor> tensors, const OptimizerRule& rule,
+                    OptimizerCounters* counters) = 0;
+};
+
+}  // namespace retape::detail

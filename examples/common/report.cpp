@@ -1,0 +1,107 @@
+#include "common/report.hpp"
+
+#include <spdlog/cfg/env.h>
+#include <spdlog/sinks/stdout_color_sinks.h>
+#include <spdlog/spdlog.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <fstream>
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <retape/core/error.hpp>
+#include <system_error>
+
+namespace examples {
+namespace {
+
+namespace fs = std::filesystem;
+
+volatile std::sig_atomic_t interrupt_seen = 0;
+bool progress_on_screen = false;
+
+void erase_progress() {
+  if (std::exchange(progress_on_screen, false)) std::cerr << "\r\033[K";
+}
+
+[[noreturn]] void fail_to_write(const fs::path& path, int cause) {
+  throw retape::FileError(fmt::format("cannot write {}: {}", path.string(), std::generic_category().message(cause)));
+}
+
+}  // namespace
+
+void start_logging() {
+  spdlog::set_default_logger(spdlog::stderr_color_mt("program"));
+  spdlog::set_pattern("%T %v");
+  spdlog::cfg::load_env_levels();
+}
+
+void be_quiet() { spdlog::set_level(spdlog::level::err); }
+
+void log_line(std::string_view line) {
+  erase_progress();
+  spdlog::default_logger_raw()->log(spdlog::level::info, spdlog::string_view_t(line.data(), line.size()));
+}
+
+void print_error(std::string_view program, std::string_view message) noexcept {
+  erase_progress();
+  std::cerr << program << ": " << message << '\n';
+}
+
+retape::Device choose_device(const std::string& name) {
+  return name.empty() ? retape::Device::best() : retape::Device::parse(name);
+}
+
+void check_writable(const fs::path& path) {
+  if (path.empty()) return;
+  if (fs::is_directory(path)) fail_to_write(path, EISDIR);
+  const fs::path target = fs::exists(path) ? path : fs::absolute(path).parent_path();
+  if (access(target.c_str(), W_OK) != 0) fail_to_write(path, errno);
+}
+
+void write_file(const fs::path& path, std::string_view text) {
+  // Renaming would replace a link, a pipe or /dev/stdout instead of writing to it.
+  const fs::file_status status = fs::symlink_status(path);
+  const bool in_place = fs::exists(status) && !fs::is_regular_file(status);
+  const fs::path draft = in_place ? path : fs::path(fmt::format("{}.{}.tmp", path.string(), getpid()));
+  std::ofstream file(draft, std::ios::binary);
+  file << text;
+  file.close();
+  if (file && (in_place || std::rename(draft.c_str(), path.c_str()) == 0)) return;
+  const int cause = errno;
+  if (!in_place) unlink(draft.c_str());
+  fail_to_write(path, cause);
+}
+
+void write_json(const fs::path& path, const nlohmann::json& value) {
+  if (!path.empty()) write_file(path, value.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + '\n');
+}
+
+Progress::~Progress() { erase_progress(); }
+
+void Progress::update(std::int64_t done, std::string_view status) {
+  constexpr double kSecondsBetweenDraws = 0.1;
+  const double now = clock_.seconds();
+  if (now - drawn_at_ < kSecondsBetweenDraws || done <= first_) return;
+  drawn_at_ = now;
+  if (isatty(STDERR_FILENO) == 0 || !spdlog::should_log(spdlog::level::info)) return;
+  const auto left = static_cast<std::int64_t>(now * static_cast<double>(std::max<std::int64_t>(total_ - done, 0)) /
+                                              static_cast<double>(done - first_));
+  std::cerr << fmt::format("\r{}/{}  {}  {}:{:02} left\033[K", done, total_, status, left / 60, left % 60);
+  progress_on_screen = true;
+}
+
+void catch_interrupts() {
+  struct sigaction action{};
+  action.sa_handler = [](int) { interrupt_seen = 1; };
+  action.sa_flags = static_cast<int>(SA_RESTART | SA_RESETHAND);
+  sigaction(SIGINT, &action, nullptr);
+  sigaction(SIGTERM, &action, nullptr);
+}
+
+bool interrupted() { return interrupt_seen != 0; }
+
+}  // namespace examples

@@ -1,0 +1,70 @@
+#pragma once
+
+// How programs talk: results go to stdout; the log, progress and errors to stderr.
+
+#include <fmt/core.h>
+
+#include <chrono>
+#include <cstdint>
+#include <filesystem>
+#include <nlohmann/json_fwd.hpp>
+#include <retape/core/device.hpp>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace examples {
+
+/// The environment variable SPDLOG_LEVEL sets how much is logged.
+void start_logging();
+/// Silences the log and the progress line, but not errors.
+void be_quiet();
+void log_line(std::string_view line);
+template <class... Args>
+void log(fmt::format_string<Args...> format, Args&&... args) {
+  log_line(fmt::format(format, std::forward<Args>(args)...));
+}
+void print_error(std::string_view program, std::string_view message) noexcept;
+
+/// The device that --device names, or the best one if it is empty.
+retape::Device choose_device(const std::string& name);
+
+/// Throws if the file could not be written, so that a long run does not find out at its end. An empty path passes.
+void check_writable(const std::filesystem::path& path);
+/// Replaces the file in one step, or leaves it as it was and throws.
+void write_file(const std::filesystem::path& path, std::string_view text);
+/// Does nothing for an empty path.
+void write_json(const std::filesystem::path& path, const nlohmann::json& value);
+
+class Stopwatch {
+ public:
+  double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point start_ = Clock::now();
+};
+
+/// One line on a terminal that shows how far a job is and the time left. Elsewhere it shows nothing.
+class Progress {
+ public:
+  explicit Progress(std::int64_t total, std::int64_t already_done = 0) : total_(total), first_(already_done) {}
+  ~Progress();
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+
+  /// Cheap to call often: it draws ten times a second.
+  void update(std::int64_t done, std::string_view status = {});
+
+ private:
+  std::int64_t total_;
+  std::int64_t first_;
+  Stopwatch clock_;
+  double drawn_at_ = 0;
+};
+
+/// From now on Ctrl-C and SIGTERM only set interrupted(). A second Ctrl-C ends the program at once.
+void catch_interrupts();
+bool interrupted();
+
+}  // namespace examples

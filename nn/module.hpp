@@ -1,0 +1,146 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <iosfwd>
+#include <map>
+#include <retape/core/modes.hpp>
+#include <retape/core/tensor.hpp>
+#include <retape/nn/init.hpp>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace retape::nn {
+
+/// A tensor with the name that messages and checkpoints use for it, such as "blocks.2.up.weight".
+struct Parameter : Tensor {
+  Parameter(Tensor tensor, std::string name = {}) : Tensor(std::move(tensor)), name(std::move(name)) {}
+  std::string name;
+};
+
+using StateDict = std::map<std::string, Tensor>;
+
+/// Where a model's parameters are made. Every module takes these from its parent.
+struct ModuleOptions {
+  DType dtype = f32;
+  Device device{};
+  /// False leaves the parameters' memory as it is, for a model that is about to be loaded.
+  bool initialize = true;
+};
+
+struct LoadOptions {
+  /// Whether a missing or an unexpected name is an error. A wrong shape always is.
+  bool strict = true;
+};
+
+/// A tree of layers. A member is built, named and registered in one line: `Linear up{this, "up", 64, 256};`.
+/// Children refer to their parent, so modules are neither copied nor moved.
+class Module {
+ public:
+  Module() = default;
+  explicit Module(const ModuleOptions& options) : options_(options) {}
+  /// A null parent makes a layer that stands alone.
+  Module(Module* parent, std::string_view name);
+  virtual ~Module();
+  Module(const Module&) = delete;
+  Module& operator=(const Module&) = delete;
+
+  /// The parameters of this module and all below it, frozen ones too. A tied one comes once, under its first name.
+  std::vector<Parameter> parameters() const;
+  std::vector<Parameter> buffers() const;
+  /// The parameters and buffers themselves, not copies.
+  StateDict state_dict() const;
+  /// Copies into the parameters and buffers, converting dtype and device. If it throws, nothing has changed.
+  /// Any one name of a tied parameter is enough.
+  void load_state_dict(const StateDict& state, const LoadOptions& options = {});
+
+  /// Handles and ties stay valid; gradients are dropped. Move a model before building its optimizer.
+  void to(Device device);
+  /// Floating buffers are never narrowed to 16 bits, since they hold statistics and tables.
+  void to(DType dtype);
+
+  void train(bool training = true);
+  void eval() { train(false); }
+  bool is_training() const { return training_; }
+  /// False freezes every parameter of this module and below it.
+  void requires_grad_(bool wanted = true);
+  void zero_grad();
+
+  /// The names from the root down, such as "blocks.2.up".
+  std::string_view path() const { return path_; }
+  TensorOptions options() const { return {options_.dtype, options_.device}; }
+
+  /// A summary: each parameter's name, shape, dtype and count, and the totals.
+  friend std::ostream& operator<<(std::ostream& out, const Module& module);
+
+ protected:
+  /// Makes and registers a parameter. Keep it in a `const Tensor` member.
+  Tensor parameter(std::string_view name, const Shape& shape, const Initializer& initializer);
+  /// Registers another module's parameter under a second name.
+  Tensor tie(std::string_view name, const Tensor& parameter);
+  /// Registers a copy of `value` that is saved and moved with the module, but not trained.
+  Tensor buffer(std::string_view name, const Tensor& value);
+
+  /// While the result lives, errors and the profiler name this module: `const auto scope = enter();`.
+  detail::ScopedValue<std::string_view> enter() const;
+
+ private:
+  struct Member {
+    std::string name;
+    Module* child = nullptr;
+    Tensor tensor{};
+    bool is_buffer = false;
+  };
+
+  void add(Member member);
+  /// Every tensor below, under every name that it has.
+  void collect(const std::string& prefix, std::vector<Member>& found) const;
+  std::vector<Member> distinct_tensors() const;
+  void for_each_module(const std::function<void(Module&)>& action);
+  void convert(const std::function<TensorOptions(const Member&)>& target);
+
+  Module* parent_ = nullptr;
+  std::string_view path_;
+  ModuleOptions options_;
+  bool training_ = true;
+  std::vector<Member> members_;
+};
+
+/// Modules named "0", "1" and so on, each built as `T(parent, name, arguments...)`.
+template <class T>
+class List : public Module {
+ public:
+  template <class... Arguments>
+  List(Module* parent, std::string_view name, std::int64_t count, const Arguments&... arguments)
+      : Module(parent, name) {
+    if (count < 0) throw ValueError("List (" + std::string(path()) + "): cannot hold " + std::to_string(count));
+    for (std::int64_t i = 0; i < count; ++i) emplace_back(arguments...);
+  }
+
+  /// For items that differ from each other.
+  template <class... Arguments>
+  T& emplace_back(const Arguments&... arguments) {
+    return items_.emplace_back(this, std::to_string(items_.size()), arguments...);
+  }
+
+  std::size_t size() const { return items_.size(); }
+  const T& operator[](std::size_t index) const { return items_[checked(index)]; }
+  T& operator[](std::size_t index) { return items_[checked(index)]; }
+  auto begin() const { return items_.begin(); }
+  auto end() const { return items_.end(); }
+  auto begin() { return items_.begin(); }
+  auto end() { return items_.end(); }
+
+ private:
+  std::size_t checked(std::size_t index) const {
+    if (index < size()) return index;
+    throw IndexError("List (" + std::string(path()) + "): no item " + std::to_string(index) + " among " +
+                     std::to_string(size()));
+  }
+
+  std::deque<T> items_;  // never moves its items
+};
+
+}  // namespace retape::nn

@@ -1,0 +1,9 @@
+#pragma once
+
+#include <retape/nn/batches.hpp>
+#include <retape/nn/checkpoint.hpp>
+#include <retape/nn/init.hpp>
+#include <retape/nn/kv_cache.hpp>
+#include <retape/nn/layers.hpp>
+#include <retape/nn/module.hpp>
+#include <retape/nn/optimizer.hpp>
