@@ -5,6 +5,7 @@
 #include <retape/autograd/record.hpp>
 #include <retape/autograd/tape.hpp>
 #include <retape/core/capture.hpp>
+#include <retape/core/measure.hpp>
 #include <retape/core/modes.hpp>
 #include <retape/core/random.hpp>
 #include <retape/core/tensor.hpp>

@@ -37,6 +37,7 @@ class Storage : public Buffer {
  public:
   using Buffer::Buffer;
   std::uint64_t version = 0;
+  bool abandoned = false;  // its tensor has moved to other memory, so captured steps that use it are out of date
 };
 
 /// For tests; one set for each thread.

@@ -9,6 +9,8 @@ struct Modes {
   bool grad = true;
   bool naive = false;
   bool deterministic = false;
+
+  friend bool operator==(const Modes&, const Modes&) = default;
 };
 /// The calling thread's modes.
 Modes& modes();

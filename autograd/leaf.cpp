@@ -1,0 +1,78 @@
+#include <retape/autograd/graph.hpp>
+#include <retape/autograd/leaf.hpp>
+#include <retape/autograd/tape.hpp>
+#include <retape/core/check.hpp>
+#include <retape/core/raw.hpp>
+#include <utility>
+
+namespace retape {
+namespace detail {
+namespace {
+
+AutogradState& leaf_state(const Tensor& leaf, std::string_view action) {
+  if (!is_leaf(leaf))
+    fail<AutogradError>("{}: tensor {} is the result of {}, not a leaf", action, leaf.shape(),
+                        leaf.state().autograd->record->name);
+  std::shared_ptr<AutogradState>& state = leaf.state().autograd;
+  if (!state)
+    state = std::make_shared<AutogradState>(AutogradState{.type = {leaf.shape(), leaf.options()}, .wanted = false});
+  return *state;
+}
+
+void abandon(const Tensor& x) {
+  if (x.defined()) x.state().storage->abandoned = true;
+}
+
+}  // namespace
+
+bool is_leaf(const Tensor& x) { return !x.state().autograd || !x.state().autograd->record; }
+
+void replace_data(const Tensor& leaf, const Tensor& data) {
+  AutogradState& autograd = leaf_state(leaf, "to");
+  if (leaf.state().storage != data.state().storage) abandon(leaf);
+  abandon(std::exchange(autograd.grad, {}));
+  autograd.arrived = false;
+  autograd.type = {data.shape(), data.options()};
+  TensorState replacement = data.state();
+  replacement.autograd = leaf.state().autograd;
+  leaf.state() = std::move(replacement);
+}
+
+void set_grad(const Tensor& leaf, const Tensor& gradient) {
+  Tensor& grad = leaf_state(leaf, "grad").grad;
+  if (grad.defined() && (!gradient.defined() || grad.state().storage != gradient.state().storage)) abandon(grad);
+  grad = gradient;
+}
+
+bool& grad_arrived(const Tensor& leaf) { return leaf_state(leaf, "grad").arrived; }
+
+void on_grad_ready(const Tensor& leaf, std::function<void()> hook) {
+  leaf_state(leaf, "grad").on_ready = std::move(hook);
+}
+
+}  // namespace detail
+
+bool Tensor::requires_grad() const { return state().autograd && state().autograd->wanted; }
+
+Tensor Tensor::requires_grad_(bool wanted) const {
+  if (wanted == requires_grad()) return *this;
+  if (wanted) detail::check_floating("requires_grad_: a tensor with a gradient", *this);
+  detail::leaf_state(*this, "requires_grad_").wanted = wanted;
+  return *this;
+}
+
+Tensor Tensor::detach() const { return detail::alias(*this); }
+
+void Tensor::backward(const Tensor& upstream) const { retape::backward({*this}, {upstream}); }
+
+Tensor Tensor::grad() const { return state().autograd ? detail::leaf_state(*this, "grad").grad : Tensor{}; }
+
+void Tensor::zero_grad() const {
+  const Tensor gradient = grad();
+  if (!gradient.defined()) return;
+  if (gradient.numel() > 0) detail::primitives(gradient).fill(detail::view(gradient), 0);
+  detail::mark_written(gradient);
+  detail::grad_arrived(*this) = false;
+}
+
+}  // namespace retape

@@ -1,0 +1,67 @@
+#include <algorithm>
+#include <ostream>
+#include <retape/autograd/graph.hpp>
+#include <retape/autograd/tape.hpp>
+#include <retape/core/check.hpp>
+#include <retape/core/raw.hpp>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+
+namespace retape {
+
+Tape::Tape(const std::vector<Tensor>& results) {
+  std::unordered_set<const detail::Record*> seen;
+  const auto reach = [&](const std::shared_ptr<detail::AutogradState>& source) {
+    if (source && source->record && seen.insert(source->record.get()).second) records_.push_back(source->record);
+  };
+  for (const Tensor& result : results) reach(result.state().autograd);
+  for (std::size_t visited = 0; visited < records_.size();)
+    for (const auto& input : records_[visited++]->inputs) reach(input);
+  std::ranges::sort(records_, {}, [](const auto& record) { return record->sequence; });
+}
+
+std::int64_t Tape::saved_bytes() const {
+  std::unordered_set<const detail::Storage*> seen;
+  std::size_t bytes = 0;
+  for (const auto& record : records_)
+    for (const auto& [tensor, version] : record->saved)
+      if (tensor.defined() && seen.insert(tensor.state().storage.get()).second) bytes += tensor.state().storage->bytes();
+  return static_cast<std::int64_t>(bytes);
+}
+
+std::ostream& operator<<(std::ostream& out, const Tape& tape) {
+  std::unordered_map<const detail::Record*, std::size_t> numbers;
+  const auto label = [&](const detail::AutogradState& input) {
+    if (!input.record) return "leaf " + to_string(input.type.shape);
+    const std::size_t number = numbers.at(input.record.get());
+    return input.record->outputs.size() > 1 ? fmt::format("%{}.{}", number, input.output) : fmt::format("%{}", number);
+  };
+  for (const auto& record : tape.records_) {
+    const std::size_t number = numbers.size();
+    numbers[record.get()] = number;
+    out << '%' << number << " = " << record->name << '(';
+    const char* separator = "";
+    for (const auto& input : record->inputs)
+      if (input) out << std::exchange(separator, ", ") << label(*input);
+    out << ") ->";
+    for (const auto& [shape, options] : record->outputs) out << ' ' << options.dtype << shape;
+    separator = "  saves ";
+    for (const auto& [tensor, version] : record->saved)
+      if (tensor.defined()) out << std::exchange(separator, " ") << tensor.dtype() << tensor.shape();
+    if (!record->module.empty()) out << "  in " << record->module;
+    out << '\n';
+  }
+  return out;
+}
+
+void backward(const std::vector<Tensor>& results, const std::vector<Tensor>& upstream) {
+  detail::play(results, upstream, nullptr);
+}
+
+std::vector<Tensor> gradients(const std::vector<Tensor>& results, const std::vector<Tensor>& leaves,
+                              const std::vector<Tensor>& upstream) {
+  return detail::play(results, upstream, &leaves);
+}
+
+}  // namespace retape
