@@ -2,10 +2,9 @@
 
 #include <cstdint>
 #include <retape/core/tensor.hpp>
+#include <retape/ops/losses.hpp>
 
 namespace retape {
-
-enum class Reduction : std::uint8_t { mean, sum, none };
 
 struct CrossEntropyOptions {
   std::int64_t ignore_index = -100;
