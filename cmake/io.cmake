@@ -1,0 +1,7 @@
+find_package(ZLIB REQUIRED)
+# Debian ships no CMake package for PCRE2.
+find_library(RETAPE_PCRE2_LIBRARY pcre2-8 REQUIRED)
+find_path(RETAPE_PCRE2_INCLUDE pcre2.h REQUIRED)
+
+target_include_directories(retape SYSTEM PRIVATE ${RETAPE_PCRE2_INCLUDE})
+target_link_libraries(retape PRIVATE ZLIB::ZLIB ${RETAPE_PCRE2_LIBRARY})
