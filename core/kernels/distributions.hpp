@@ -1,0 +1,64 @@
+#pragma once
+
+// Random words to values, the same on every backend. Keys must be resolved.
+
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <retape/core/kernels/formulas.hpp>
+
+namespace retape::detail {
+
+/// Elements 4 group to 4 group + 3 of a uniform or normal draw that will be stored as `dtype`.
+RETAPE_FORMULA std::array<float, 4> random_reals(RandomKind kind, RandomKey key, std::uint64_t group, DType dtype,
+                                                 float a, float b) {
+  const std::array<std::uint32_t, 4> words = key.block(group);
+  std::array<float, 4> values{};
+  if (kind == RandomKind::uniform) {
+    // Only as many bits as the dtype holds, or rounding would reach 1.
+    const int bits = dtype == bf16 ? 8 : (dtype == f16 ? 11 : 24);
+    const float step = (b - a) / static_cast<float>(1U << bits);
+    for (int i = 0; i < 4; ++i) values[i] = a + step * static_cast<float>(words[i] >> (32 - bits));
+  } else {
+    for (int i = 0; i < 4; i += 2) {  // Box and Muller
+      const float radius = b * std::sqrt(-2 * std::log((static_cast<float>(words[i]) + 0.5F) * 0x1p-32F));
+      const float angle = static_cast<float>(words[i + 1] >> 8) * (6.2831853F * 0x1p-24F);
+      values[i] = a + radius * std::cos(angle);
+      values[i + 1] = a + radius * std::sin(angle);
+    }
+  }
+  return values;
+}
+
+/// Elements 4 group to 4 group + 3 of a draw of integers or odd words.
+RETAPE_FORMULA std::array<std::int64_t, 4> random_integers(RandomKind kind, RandomKey key, std::uint64_t group,
+                                                           std::int64_t a, std::int64_t b) {
+  const std::array<std::uint32_t, 4> low = key.block(group);
+  std::array<std::int64_t, 4> values{};
+  if (kind == RandomKind::odd_words) {
+    for (int i = 0; i < 4; ++i) values[i] = static_cast<std::int32_t>(low[i] | 1U);
+    return values;
+  }
+  const std::array<std::uint32_t, 4> high = key.block(~group);
+  const auto first = static_cast<std::uint64_t>(a), range = static_cast<std::uint64_t>(b) - first;
+  for (int i = 0; i < 4; ++i) {
+    values[i] = static_cast<std::int64_t>(first + ((std::uint64_t{high[i]} << 32) | low[i]) % range);
+  }
+  return values;
+}
+
+/// Dropout spends 16 bits on an element, so element i belongs to block i / 8. A dropped element is 0, even a NaN.
+struct DropoutRule {
+  static constexpr int kPerBlock = 8;
+
+  std::uint32_t threshold;
+  double scale;
+
+  constexpr explicit DropoutRule(double p)
+      : threshold(static_cast<std::uint32_t>(p * 0x1p17 + 1) / 2), scale(p < 1 ? 1 / (1 - p) : 0) {}
+  constexpr bool keeps(const std::array<std::uint32_t, 4>& block, int element) const {
+    return ((block[element / 2] >> (element % 2 * 16)) & 0xFFFFU) >= threshold;
+  }
+};
+
+}  // namespace retape::detail

@@ -1,0 +1,79 @@
+#pragma once
+
+// Tensors broadcast against each other and must share dtype and device. A number takes the tensor's dtype.
+
+#include <optional>
+#include <retape/core/tensor.hpp>
+#include <type_traits>
+
+namespace retape {
+
+/// An argument that may be either. It only refers to the tensor, so use it for parameters alone.
+class TensorOrNumber {
+ public:
+  TensorOrNumber(const Tensor& tensor) : tensor_(&tensor) {}
+  TensorOrNumber(Scalar number) : number_(number) {}
+  template <class T>
+    requires std::is_arithmetic_v<T>
+  TensorOrNumber(T number) : number_(number) {}
+
+  /// Null for a number.
+  const Tensor* tensor() const { return tensor_; }
+  Scalar number() const { return number_; }
+
+ private:
+  const Tensor* tensor_ = nullptr;
+  Scalar number_;
+};
+
+// Integers wrap. Division and pow need a floating dtype.
+Tensor operator+(const TensorOrNumber& a, const TensorOrNumber& b);
+Tensor operator-(const TensorOrNumber& a, const TensorOrNumber& b);
+Tensor operator*(const TensorOrNumber& a, const TensorOrNumber& b);
+Tensor operator/(const TensorOrNumber& a, const TensorOrNumber& b);
+Tensor operator-(const Tensor& x);
+Tensor pow(const TensorOrNumber& base, const TensorOrNumber& exponent);
+Tensor maximum(const TensorOrNumber& a, const TensorOrNumber& b);
+Tensor minimum(const TensorOrNumber& a, const TensorOrNumber& b);
+Tensor clamp(const Tensor& x, std::optional<Scalar> low, std::optional<Scalar> high = {});
+
+// These give bool tensors; the logical operators also take them.
+Tensor operator==(const TensorOrNumber& a, const TensorOrNumber& b);
+Tensor operator!=(const TensorOrNumber& a, const TensorOrNumber& b);
+Tensor operator<(const TensorOrNumber& a, const TensorOrNumber& b);
+Tensor operator<=(const TensorOrNumber& a, const TensorOrNumber& b);
+Tensor operator>(const TensorOrNumber& a, const TensorOrNumber& b);
+Tensor operator>=(const TensorOrNumber& a, const TensorOrNumber& b);
+Tensor operator&(const Tensor& a, const Tensor& b);
+Tensor operator|(const Tensor& a, const Tensor& b);
+Tensor operator~(const Tensor& x);
+Tensor isnan(const Tensor& x);
+Tensor isfinite(const Tensor& x);
+
+/// Two numbers give i64 if both are integers, and otherwise f32.
+Tensor where(const Tensor& condition, const TensorOrNumber& a, const TensorOrNumber& b);
+/// The mask must broadcast to x's shape.
+Tensor masked_fill(const Tensor& x, const Tensor& mask, Scalar value);
+
+Tensor abs(const Tensor& x);
+Tensor square(const Tensor& x);
+Tensor exp(const Tensor& x);
+Tensor log(const Tensor& x);
+Tensor sqrt(const Tensor& x);
+Tensor rsqrt(const Tensor& x);
+Tensor sin(const Tensor& x);
+Tensor cos(const Tensor& x);
+Tensor tanh(const Tensor& x);
+Tensor sigmoid(const Tensor& x);
+Tensor relu(const Tensor& x);
+Tensor silu(const Tensor& x);
+
+struct GeluOptions {
+  bool tanh = false;  // PyTorch's approximate="tanh", which GPT-2 uses
+};
+Tensor gelu(const Tensor& x, const GeluOptions& options = {});
+
+/// Zeroes each element with probability p and scales the others by 1 / (1 - p). It stores no mask.
+Tensor dropout(const Tensor& x, double p);
+
+}  // namespace retape
