@@ -2,10 +2,12 @@
 
 // A loss refuses shapes that match only by broadcasting. 16-bit inputs give an f32 loss.
 
+#include <cstdint>
 #include <retape/core/tensor.hpp>
-#include <retape/ops/cross_entropy.hpp>
 
 namespace retape {
+
+enum class Reduction : std::uint8_t { mean, sum, none };
 
 struct LossOptions {
   Reduction reduction = Reduction::mean;
