@@ -27,6 +27,8 @@ struct AutogradState {
   bool arrived = false;
   Tensor grad;
   std::function<void()> on_ready;
+
+  bool made_since(std::uint64_t sequence) const;
 };
 
 struct Record {
@@ -49,8 +51,17 @@ struct Record {
   ~Record();
 };
 
-/// Adds to each leaf's grad(), or if `leaves` is given, returns the gradients of those alone.
+inline bool AutogradState::made_since(std::uint64_t sequence) const { return record && record->sequence >= sequence; }
+
+/// Records made from now on have a larger sequence number than this.
+std::uint64_t next_sequence();
+
+/// The records that lead to the results, oldest first, leaving out those older than `first`.
+std::vector<std::shared_ptr<Record>> gather(const std::vector<Tensor>& results, std::uint64_t first = 0);
+
+/// Adds to each leaf's grad(). If `sources` is given it returns their gradients instead; they are leaves, or are
+/// older than `first`.
 std::vector<Tensor> play(const std::vector<Tensor>& results, const std::vector<Tensor>& upstream,
-                         const std::vector<Tensor>* leaves);
+                         const std::vector<Tensor>* sources = nullptr, std::uint64_t first = 0);
 
 }  // namespace retape::detail

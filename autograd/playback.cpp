@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <retape/autograd/graph.hpp>
-#include <retape/autograd/tape.hpp>
 #include <retape/core/check.hpp>
 #include <retape/core/raw.hpp>
 #include <unordered_map>
@@ -34,16 +33,17 @@ void check_unchanged(const Record::Saved& saved) {
 /// One backward pass.
 class Playback {
  public:
-  Playback(const std::vector<Tensor>& results, const std::vector<Tensor>* leaves)
-      : tape_(results), collects_(leaves != nullptr) {
+  Playback(const std::vector<Tensor>& results, const std::vector<Tensor>* sources, std::uint64_t first)
+      : tape_(gather(results, first)), first_(first), collects_(sources != nullptr) {
     if (collects_)
-      for (const Tensor& leaf : *leaves) collected_[leaf.state().autograd.get()];
+      for (const Tensor& source : *sources) collected_[source.state().autograd.get()];
     // Refusing before any gradient has been added leaves them all as they were.
-    for (const auto& record : tape_.records_) {
+    for (const auto& record : tape_) {
       const RecordScope scope(*record, false);
       if (!record->backward)
-        fail<AutogradError>("this graph was already differentiated and its saved tensors are freed; "
-                            "for a second backward, run the forward pass again");
+        fail<AutogradError>(
+            "this graph was already differentiated and its saved tensors are freed; "
+            "for a second backward, run the forward pass again");
       std::ranges::for_each(record->saved, check_unchanged);
       for (const auto& input : record->inputs)
         if (input && input->on_ready && !collects_) ++uses_left_[input.get()];
@@ -52,8 +52,8 @@ class Playback {
 
   void run() {
     const NoGrad no_grad;
-    for (; !tape_.records_.empty(); tape_.records_.pop_back()) {
-      Record& record = *tape_.records_.back();
+    for (; !tape_.empty(); tape_.pop_back()) {
+      Record& record = *tape_.back();
       if (auto waiting = pending_.extract(&record)) play(record, std::move(waiting.mapped()));
       record.saved.clear();
       record.backward = nullptr;
@@ -64,7 +64,8 @@ class Playback {
   }
 
   bool wants(const AutogradState* target) const {
-    return target != nullptr && (target->record || (collects_ ? collected_.contains(target) : target->wanted));
+    return target != nullptr &&
+           (target->made_since(first_) || (collects_ ? collected_.contains(target) : target->wanted));
   }
 
   void add(AutogradState& target, Tensor gradient) {
@@ -95,9 +96,9 @@ class Playback {
     return sum;
   }
 
-  Tensor collected(const Tensor& leaf) const {
-    const Tensor& sum = collected_.at(leaf.state().autograd.get());
-    return sum.defined() ? sum : raw_full(leaf.shape(), 0, leaf.options());
+  Tensor collected(const Tensor& source) const {
+    const Tensor& sum = collected_.at(source.state().autograd.get());
+    return sum.defined() ? sum : raw_full(source.shape(), 0, source.options());
   }
 
  private:
@@ -118,7 +119,7 @@ class Playback {
   bool is_stored(const AutogradState& target) const { return !target.record && !collects_; }
 
   Tensor& sum_for(AutogradState& target) {
-    if (!target.record) return collects_ ? collected_.at(&target) : target.grad;
+    if (!target.made_since(first_)) return collects_ ? collected_.at(&target) : target.grad;
     std::vector<Tensor>& sums = pending_[target.record.get()];
     sums.resize(target.record->outputs.size());
     return sums[target.output];
@@ -136,7 +137,8 @@ class Playback {
     }
   }
 
-  Tape tape_;
+  std::vector<std::shared_ptr<Record>> tape_;
+  std::uint64_t first_;
   bool collects_;
   std::unordered_map<const Record*, std::vector<Tensor>> pending_;
   std::unordered_map<const AutogradState*, Tensor> collected_;
@@ -144,35 +146,34 @@ class Playback {
 };
 
 std::vector<Tensor> play(const std::vector<Tensor>& results, const std::vector<Tensor>& upstream,
-                         const std::vector<Tensor>* leaves) {
+                         const std::vector<Tensor>* sources, std::uint64_t first) {
   if (!upstream.empty() && upstream.size() != results.size())
     fail<AutogradError>("backward: {} results were given {} upstream gradients", results.size(), upstream.size());
-  if (leaves != nullptr)
-    for (const Tensor& leaf : *leaves)
-      if (!leaf.requires_grad() || leaf.state().autograd->record)
-        fail<AutogradError>("gradients: tensor {} is not a leaf that requires a gradient", leaf.shape());
 
   std::vector<Tensor> seeds;
   for (std::size_t i = 0; i < results.size(); ++i) {
     const Tensor& result = results[i];
     if (!result.requires_grad())
-      fail<AutogradError>("backward: tensor {} has no history: no input required a gradient, or it was made under NoGrad",
-                          result.shape());
+      fail<AutogradError>(
+          "backward: tensor {} has no history: no input required a gradient, or it was made under NoGrad",
+          result.shape());
     const bool given = !upstream.empty() && upstream[i].defined();
     if (!given && result.numel() != 1)
-      fail<AutogradError>("backward: tensor {} is not a single number, so it needs an upstream gradient", result.shape());
+      fail<AutogradError>("backward: tensor {} is not a single number, so it needs an upstream gradient",
+                          result.shape());
     seeds.push_back(given ? upstream[i] : raw_full(result.shape(), 1, result.options()));
     check_gradient("backward: result", i, seeds.back(), {result.shape(), result.options()});
   }
 
-  Playback playback(results, leaves);
+  Playback playback(results, sources, first);
   for (std::size_t i = 0; i < results.size(); ++i)
-    if (AutogradState& root = *results[i].state().autograd; playback.wants(&root)) playback.add(root, std::move(seeds[i]));
+    if (AutogradState& root = *results[i].state().autograd; playback.wants(&root))
+      playback.add(root, std::move(seeds[i]));
   playback.run();
 
   std::vector<Tensor> collected;
-  if (leaves != nullptr)
-    for (const Tensor& leaf : *leaves) collected.push_back(playback.collected(leaf));
+  if (sources != nullptr)
+    for (const Tensor& source : *sources) collected.push_back(playback.collected(source));
   return collected;
 }
 
@@ -182,7 +183,8 @@ namespace {
 
 template <class List>
 auto& checked_entry(List& list, std::size_t index, std::string_view what) {
-  if (index >= list.size()) detail::fail<AutogradError>("there is no {} {}: {} were recorded", what, index, list.size());
+  if (index >= list.size())
+    detail::fail<AutogradError>("there is no {} {}: {} were recorded", what, index, list.size());
   return list[index];
 }
 

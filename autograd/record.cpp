@@ -22,6 +22,11 @@ detail::Record::~Record() {
   queue = nullptr;
 }
 
+std::uint64_t detail::next_sequence() {
+  static std::atomic<std::uint64_t> sequence = 0;
+  return sequence.fetch_add(1, std::memory_order_relaxed);
+}
+
 bool needs_grad(const Tensor& x) { return x.defined() && x.requires_grad() && detail::modes().grad; }
 
 void record(std::string_view name, const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
@@ -33,16 +38,15 @@ void record(std::string_view name, const std::vector<Tensor>& inputs, const std:
   if (std::ranges::none_of(inputs, needs_grad)) return;
   if (!backward) detail::fail<AutogradError>("an input requires a gradient, but the op has no backward function");
   for (const Tensor& output : outputs)
-    if (output.defined() && (output.requires_grad() || std::ranges::any_of(inputs, [&](const Tensor& input) {
-                               return input.is(output);
-                             })))
-      detail::fail<AutogradError>("an output is an input or already has a history; compute it under NoGrad, or detach it");
+    if (output.defined() &&
+        (output.requires_grad() || std::ranges::any_of(inputs, [&](const Tensor& input) { return input.is(output); })))
+      detail::fail<AutogradError>(
+          "an output is an input or already has a history; compute it under NoGrad, or detach it");
 
-  static std::atomic<std::uint64_t> sequence = 0;
   const auto made = std::make_shared<detail::Record>();
   made->name = name;
   made->module = detail::context().module;
-  made->sequence = sequence.fetch_add(1, std::memory_order_relaxed);
+  made->sequence = detail::next_sequence();
   made->backward = std::move(backward);
   made->inputs.reserve(inputs.size());
   for (const Tensor& input : inputs) made->inputs.push_back(needs_grad(input) ? input.state().autograd : nullptr);
@@ -55,7 +59,8 @@ void record(std::string_view name, const std::vector<Tensor>& inputs, const std:
     if (!output.defined()) continue;
     made->outputs[i] = {output.shape(), output.options()};
     if (is_floating(output.dtype()))
-      output.state().autograd = std::make_shared<detail::AutogradState>(detail::AutogradState{made, i, made->outputs[i]});
+      output.state().autograd =
+          std::make_shared<detail::AutogradState>(detail::AutogradState{made, i, made->outputs[i]});
   }
 }
 

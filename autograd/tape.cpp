@@ -10,23 +10,30 @@
 
 namespace retape {
 
-Tape::Tape(const std::vector<Tensor>& results) {
-  std::unordered_set<const detail::Record*> seen;
-  const auto reach = [&](const std::shared_ptr<detail::AutogradState>& source) {
-    if (source && source->record && seen.insert(source->record.get()).second) records_.push_back(source->record);
+std::vector<std::shared_ptr<detail::Record>> detail::gather(const std::vector<Tensor>& results, std::uint64_t first) {
+  std::vector<std::shared_ptr<Record>> records;
+  std::unordered_set<const Record*> seen;
+  const auto reach = [&](const std::shared_ptr<AutogradState>& source) {
+    if (source && source->made_since(first) && seen.insert(source->record.get()).second)
+      records.push_back(source->record);
   };
-  for (const Tensor& result : results) reach(result.state().autograd);
-  for (std::size_t visited = 0; visited < records_.size();)
-    for (const auto& input : records_[visited++]->inputs) reach(input);
-  std::ranges::sort(records_, {}, [](const auto& record) { return record->sequence; });
+  for (const Tensor& result : results)
+    if (result.defined()) reach(result.state().autograd);
+  for (std::size_t visited = 0; visited < records.size();)
+    for (const auto& input : records[visited++]->inputs) reach(input);
+  std::ranges::sort(records, {}, [](const auto& record) { return record->sequence; });
+  return records;
 }
+
+Tape::Tape(const std::vector<Tensor>& results) : records_(detail::gather(results)) {}
 
 std::int64_t Tape::saved_bytes() const {
   std::unordered_set<const detail::Storage*> seen;
   std::size_t bytes = 0;
   for (const auto& record : records_)
     for (const auto& [tensor, version] : record->saved)
-      if (tensor.defined() && seen.insert(tensor.state().storage.get()).second) bytes += tensor.state().storage->bytes();
+      if (tensor.defined() && seen.insert(tensor.state().storage.get()).second)
+        bytes += tensor.state().storage->bytes();
   return static_cast<std::int64_t>(bytes);
 }
 
@@ -56,11 +63,14 @@ std::ostream& operator<<(std::ostream& out, const Tape& tape) {
 }
 
 void backward(const std::vector<Tensor>& results, const std::vector<Tensor>& upstream) {
-  detail::play(results, upstream, nullptr);
+  detail::play(results, upstream);
 }
 
 std::vector<Tensor> gradients(const std::vector<Tensor>& results, const std::vector<Tensor>& leaves,
                               const std::vector<Tensor>& upstream) {
+  for (const Tensor& leaf : leaves)
+    if (!leaf.requires_grad() || leaf.state().autograd->record)
+      detail::fail<AutogradError>("gradients: tensor {} is not a leaf that requires a gradient", leaf.shape());
   return detail::play(results, upstream, &leaves);
 }
 

@@ -9,7 +9,6 @@
 namespace retape {
 namespace detail {
 struct Record;
-class Playback;
 }
 
 /// The records that lead to some results, in the order in which they were made. Print it to see the graph.
@@ -25,7 +24,6 @@ class Tape {
   friend std::ostream& operator<<(std::ostream& out, const Tape& tape);
 
  private:
-  friend class detail::Playback;
   std::vector<std::shared_ptr<detail::Record>> records_;
 };
 

@@ -58,7 +58,8 @@ class CpuBackend : public Backend {
 }  // namespace
 
 BackendFactory factory() {
-  return {[](std::string&) { return 1; }, [](int) -> std::unique_ptr<Backend> { return std::make_unique<CpuBackend>(); }};
+  return {[](std::string&) { return 1; },
+          [](int) -> std::unique_ptr<Backend> { return std::make_unique<CpuBackend>(); }};
 }
 
 }  // namespace retape::detail::cpu
