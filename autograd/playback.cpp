@@ -207,6 +207,11 @@ const Tensor& Backward::saved(std::size_t index) const {
   return entry.tensor;
 }
 
+Tensor Backward::take_saved(std::size_t index) {
+  saved(index);
+  return std::move(record_.saved[index].tensor);
+}
+
 bool Backward::needs(std::size_t input) const {
   return playback_.wants(checked_entry(record_.inputs, input, "input").get());
 }

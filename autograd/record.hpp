@@ -20,6 +20,8 @@ class Backward {
   bool has_grad(std::size_t output) const;
   /// Throws if the tensor was written to after it was saved.
   const Tensor& saved(std::size_t index) const;
+  /// Like saved(), and the record lets go of it, so that giving it as a gradient needs no copy.
+  Tensor take_saved(std::size_t index);
 
   /// Every input that is needed must be given a gradient, or have its accumulator taken.
   bool needs(std::size_t input) const;
