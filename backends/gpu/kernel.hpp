@@ -1,0 +1,29 @@
+#pragma once
+
+// All that a portable kernel needs. The same source compiles for CUDA, for HIP and for the tests' emulator, so it
+// launches through launch(), takes dynamic memory from dynamic_shared() and uses no vendor's types or PTX.
+// Blocks are one-dimensional, and may hold 64 KiB of shared memory at most on AMD.
+
+#include <retape/backends/gpu/pack.hpp>
+#include <retape/backends/gpu/runtime.hpp>
+#include <retape/backends/gpu/warp.hpp>
+#include <type_traits>
+
+namespace retape::detail::gpu {
+
+/// Queues a kernel on the current stream, or throws.
+template <class... Parameters>
+void launch(void (*kernel)(Parameters...), const LaunchConfig& config,
+            const std::type_identity_t<Parameters>&... arguments) {
+  const void* pointers[] = {&arguments..., nullptr};
+  launch_kernel(kernel_handle(kernel), config, const_cast<void**>(pointers));
+}
+
+// For grid-stride loops along x.
+__device__ __forceinline__ std::int64_t grid_thread() { return std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+__device__ __forceinline__ std::int64_t grid_threads() { return std::int64_t{gridDim.x} * blockDim.x; }
+
+inline constexpr float kLog2E = 1.4426950408889634F;
+inline constexpr float kLn2 = 0.6931471805599453F;
+
+}  // namespace retape::detail::gpu
