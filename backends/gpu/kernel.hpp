@@ -19,6 +19,12 @@ void launch(void (*kernel)(Parameters...), const LaunchConfig& config,
   launch_kernel(kernel_handle(kernel), config, const_cast<void**>(pointers));
 }
 
+/// How many blocks the whole device runs at once. The config's grid is ignored.
+template <class... Parameters>
+int resident_blocks(void (*kernel)(Parameters...), const LaunchConfig& config) {
+  return count_resident_blocks(kernel_handle(kernel), config);
+}
+
 // For grid-stride loops along x.
 __device__ __forceinline__ std::int64_t grid_thread() { return std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 __device__ __forceinline__ std::int64_t grid_threads() { return std::int64_t{gridDim.x} * blockDim.x; }

@@ -64,7 +64,8 @@ struct LaunchConfig {
   bool early = false;
 };
 
-/// What launch() calls.
+// What launch() and resident_blocks() call.
+int count_resident_blocks(const void* kernel, const LaunchConfig& config);
 void launch_kernel(const void* kernel, const LaunchConfig& config, void** arguments);
 
 /// Lives in host memory that kernels can write.
