@@ -37,9 +37,9 @@ struct CrossEntropyArgs {
   double smoothing = 0;
   View losses{};   // optional; laid out as statistics
   View dlogits{};  // optional, and may be the very same view as logits
-  // The gradient of a row is multiplied by each of these that is present. Both have the accumulator dtype.
-  View factor{};    // one number
-  View upstream{};  // [rows], with any stride
+  // Both are optional, and have the accumulator dtype.
+  View factor{};    // one number, which multiplies losses and gradients
+  View upstream{};  // [rows] with any stride, which multiplies gradients
   /// dlogits already holds the gradient for an upstream gradient of 1, and `upstream` has stride 0.
   bool presumed_unit = false;
 };

@@ -1,0 +1,80 @@
+#include <retape/ops/activations.hpp>
+#include <retape/ops/row_support.hpp>
+
+namespace retape {
+namespace {
+
+using detail::Rows;
+
+void check_swiglu(const Tensor& gate, const Tensor& up) {
+  detail::check_rows("gate", gate);
+  detail::check_alike("gate", gate, "up", up);
+  detail::check_same_shape("gate", gate, "up", up);
+}
+
+void check_bias_gelu(const Tensor& x, const Tensor& bias) {
+  detail::check_rows("input", x);
+  if (!bias.defined()) detail::fail<ValueError>("the bias is undefined; use gelu() where there is none");
+  detail::check_column_vector("bias", bias, x);
+}
+
+}  // namespace
+
+Tensor swiglu(const Tensor& gate, const Tensor& up) {
+  if (detail::modes().naive) return naive::swiglu(gate, up);
+  const detail::OpScope scope("swiglu");
+  check_swiglu(gate, up);
+  const Tensor y = empty(gate.shape(), gate.options());
+  if (y.numel() > 0) detail::row_kernels(y).swiglu(Rows(y), Rows(gate), Rows(up));
+
+  record("swiglu", {gate, up}, {y}, {gate, up}, [](Backward& backward) {
+    const Tensor& dy = backward.grad();
+    Tensor dgate = empty(dy.shape(), dy.options()), dup = empty(dy.shape(), dy.options());
+    if (dy.numel() > 0) {
+      detail::row_kernels(dy).swiglu_backward(Rows(dgate), Rows(dup), Rows(dy), Rows(backward.saved(0)),
+                                              Rows(backward.saved(1)));
+    }
+    backward.give(0, std::move(dgate));
+    backward.give(1, std::move(dup));
+  });
+  return y;
+}
+
+Tensor naive::swiglu(const Tensor& gate, const Tensor& up) {
+  const detail::OpScope scope("swiglu");
+  check_swiglu(gate, up);
+  return silu(gate) * up;
+}
+
+Tensor bias_gelu(const Tensor& x, const Tensor& bias, const GeluOptions& options) {
+  if (detail::modes().naive) return naive::bias_gelu(x, bias, options);
+  const detail::OpScope scope("bias_gelu");
+  check_bias_gelu(x, bias);
+  const Tensor y = empty(x.shape(), x.options()), dense_bias = detail::raw_contiguous(bias);
+  if (y.numel() > 0) detail::row_kernels(y).bias_gelu(Rows(y), Rows(x), detail::view(dense_bias), options.tanh);
+
+  record("bias_gelu", {x, bias}, {y}, {x, dense_bias}, [options](Backward& backward) {
+    const Tensor &dy = backward.grad(), &saved_bias = backward.saved(1);
+    Tensor dx = empty(dy.shape(), dy.options());
+    detail::InputGradient dbias(backward, 1, saved_bias.shape(), saved_bias.options());
+    if (dy.numel() > 0) {
+      detail::row_kernels(dy).bias_gelu_backward(Rows(dx), dbias.sink(), Rows(dy), Rows(backward.saved(0)),
+                                                 detail::view(saved_bias), options.tanh);
+    } else {
+      dbias.set_zero();
+    }
+    dbias.deliver();
+    backward.give(0, std::move(dx));
+  });
+  return y;
+}
+
+Tensor naive::bias_gelu(const Tensor& x, const Tensor& bias, const GeluOptions& options) {
+  const detail::OpScope scope("bias_gelu");
+  check_bias_gelu(x, bias);
+  Tensor y = x.to(bias.dtype()) + bias;
+  y = gelu(y, options);
+  return y.to(x.dtype());
+}
+
+}  // namespace retape

@@ -1,0 +1,240 @@
+#include <algorithm>
+#include <retape/ops/cross_entropy.hpp>
+#include <retape/ops/elementwise.hpp>
+#include <retape/ops/indexing.hpp>
+#include <retape/ops/matmul.hpp>
+#include <retape/ops/reductions.hpp>
+#include <retape/ops/row_support.hpp>
+#include <retape/ops/softmax.hpp>
+
+namespace retape {
+namespace {
+
+using detail::fail;
+using detail::row_kernels;
+using detail::Rows;
+using detail::View;
+using detail::view;
+using detail::view_as;
+
+/// Logits whose rows are padded to a multiple of this keep matrix products on their fast, aligned path.
+constexpr std::int64_t kRowAlignment = 64;
+
+void check(std::string_view name, const Tensor& x, const Tensor& target, const CrossEntropyOptions& options) {
+  detail::check_rows(name, x);
+  if (x.shape()[-1] == 0) fail<ShapeError>("the last axis of {} {} is empty", name, x.shape());
+  detail::check_dtype("target", target, i64);
+  detail::check_same_device(name, x, "target", target);
+  if (target.shape() != detail::leading_shape(x))
+    fail<ShapeError>("for {} {} the target must be {}, not {}", name, x.shape(), detail::leading_shape(x),
+                     target.shape());
+  const bool is_share = options.label_smoothing >= 0 && options.label_smoothing <= 1;
+  if (!is_share) fail<ValueError>("label_smoothing must lie in [0, 1], but is {}", options.label_smoothing);
+}
+
+void check_linear(const Tensor& x, const Tensor& weight, const Tensor& target, const CrossEntropyOptions& options) {
+  check("input", x, target, options);
+  detail::check_alike("input", x, "weight", weight);
+  if (weight.rank() != 2 || weight.shape()[1] != x.shape()[-1] || weight.shape()[0] == 0)
+    fail<ShapeError>("input {} needs a weight [classes, {}] with at least one class, not {}", x.shape(), x.shape()[-1],
+                     weight.shape());
+}
+
+/// The number by which a mean multiplies the sum; undefined for other reductions.
+Tensor mean_factor(const Tensor& x, const Tensor& target, const CrossEntropyOptions& options) {
+  if (options.reduction != Reduction::mean || target.numel() == 0) return {};
+  Tensor factor = empty({}, detail::accumulator_options(x));
+  row_kernels(x).mean_factor(view(factor), view_as(target, {target.numel()}), options.ignore_index);
+  return factor;
+}
+
+Tensor reduced(const Tensor& losses, Reduction reduction) {
+  return reduction == Reduction::none ? losses : sum(losses);
+}
+
+/// One upstream gradient for each row, from that of a loss with any reduction.
+Tensor per_row(const Tensor& upstream, std::int64_t rows) {
+  return upstream.rank() == 0 ? upstream.expand({rows}) : upstream.reshape({rows});
+}
+
+/// A tensor of x's shape with the same padding after each row, if that is small.
+Tensor empty_padded_like(const Tensor& x, const Rows& rows) {
+  const std::int64_t padding = rows.stride() - x.shape()[-1];
+  if (padding <= 0 || padding >= kRowAlignment) return empty(x.shape(), x.options());
+  Shape padded = x.shape();
+  padded[-1] = rows.stride();
+  const Tensor storage = empty(padded, x.options());
+  return detail::alias(storage, x.shape(), storage.strides(), 0);
+}
+
+detail::CrossEntropyArgs arguments(const View& logits, const Tensor& target, const CrossEntropyOptions& options) {
+  return {.logits = logits,
+          .target = view_as(target, {target.numel()}),
+          .ignore_index = options.ignore_index,
+          .smoothing = options.label_smoothing};
+}
+
+/// A matrix, or its transpose, as a batch of one.
+View matrix(const Tensor& x, bool transposed = false) {
+  return view((transposed ? x.transpose(0, 1) : x).unsqueeze(0));
+}
+
+/// Each is optional. dx has x's dtype, and dweight the accumulator's.
+struct ChunkOutputs {
+  Tensor losses{}, dx{}, dweight{};
+};
+
+/// Makes the logits of some rows at a time, turns them into their gradient in place, and multiplies that out.
+/// x is [rows, width] with rows > 0; the target and the optional upstream gradient are [rows].
+void run_in_chunks(const Tensor& x, const Tensor& weight, const Tensor& target, const Tensor& upstream,
+                   const CrossEntropyOptions& options, const ChunkOutputs& out) {
+  // An eighth of the rows, but enough for a matrix product to run at full speed and no more.
+  constexpr std::int64_t kTile = 128, kMostRows = 4096, kFewestLogits = std::int64_t{1} << 22;
+  const std::int64_t rows = x.size(0), classes = weight.size(0);
+  const std::int64_t wanted = std::max(std::min(rows / 8, kMostRows), kFewestLogits / classes);
+  const std::int64_t chunk = std::min(rows, std::max(wanted / kTile * kTile, kTile));
+  const std::int64_t stride = (classes + kRowAlignment - 1) / kRowAlignment * kRowAlignment;
+  const Tensor buffer = empty({chunk, stride}, x.options()).slice(1, 0, classes);
+
+  detail::Primitives& primitives = detail::primitives(x);
+  for (std::int64_t first = 0; first < rows; first += chunk) {
+    const std::int64_t last = std::min(first + chunk, rows);
+    const auto part = [&](const Tensor& whole) { return whole.defined() ? whole.slice(0, first, last) : whole; };
+    const Tensor logits = buffer.slice(0, 0, last - first);
+    primitives.gemm({.a = matrix(part(x)), .b = matrix(weight, true), .c = matrix(logits)});
+
+    detail::CrossEntropyArgs args = arguments(view(logits), part(target), options);
+    args.losses = view(part(out.losses));
+    args.upstream = view(part(upstream));
+    if (out.dx.defined() || out.dweight.defined()) args.dlogits = args.logits;
+    row_kernels(x).cross_entropy(args);
+
+    if (out.dx.defined()) primitives.gemm({.a = matrix(logits), .b = matrix(weight), .c = matrix(part(out.dx))});
+    if (out.dweight.defined())
+      primitives.gemm(
+          {.a = matrix(logits, true), .b = matrix(part(x)), .c = matrix(out.dweight), .accumulate = first > 0});
+  }
+}
+
+/// x as a contiguous [rows, width] with no history. Matrix products want plain strides even on axes of size one.
+Tensor dense_matrix(const Tensor& x) {
+  const Tensor dense = detail::raw_contiguous(x);
+  const std::int64_t width = x.shape()[-1];
+  return detail::alias(dense, {x.numel() / width, width}, {width, 1}, dense.state().offset);
+}
+
+ChunkOutputs empty_gradients(const Tensor& x, const Tensor& weight, bool for_x, bool for_weight) {
+  return {.dx = for_x ? empty(x.shape(), x.options()) : Tensor{},
+          .dweight = for_weight ? empty(weight.shape(), detail::accumulator_options(weight)) : Tensor{}};
+}
+
+void give_scaled(Backward& backward, std::size_t input, const Shape& shape, const TensorOptions& options,
+                 const Tensor& values, const Tensor& factor) {
+  if (!backward.needs(input)) return;
+  detail::InputGradient gradient(backward, input, shape, options);
+  if (values.defined()) row_kernels(values).scale(gradient.sink(), view(values), view(factor));
+  else gradient.set_zero();
+  gradient.deliver();
+}
+
+}  // namespace
+
+Tensor cross_entropy(const Tensor& logits, const Tensor& target, const CrossEntropyOptions& options) {
+  if (detail::modes().naive) return naive::cross_entropy(logits, target, options);
+  const detail::OpScope scope("cross_entropy");
+  check("logits", logits, target, options);
+
+  const Tensor classes = detail::raw_contiguous(target), factor = mean_factor(logits, classes, options);
+  const Tensor losses = empty(target.shape(), detail::accumulator_options(logits));
+  // The upstream gradient of a single loss is nearly always 1, so that gradient is written while the row is on chip.
+  const Rows rows(logits);
+  const bool presumes_unit = needs_grad(logits) && options.reduction != Reduction::none;
+  const Tensor presumed = presumes_unit ? empty_padded_like(logits, rows) : Tensor{};
+  if (losses.numel() > 0) {
+    detail::CrossEntropyArgs args = arguments(rows, classes, options);
+    args.losses = view(losses);
+    args.dlogits = Rows(presumed);
+    args.factor = view(factor);
+    row_kernels(logits).cross_entropy(args);
+  }
+  const Tensor loss = reduced(losses, options.reduction);
+
+  record("cross_entropy", {logits}, {loss}, {logits, classes, factor, presumed}, [options](Backward& backward) {
+    const Tensor& x = backward.saved(0);
+    const Rows x_rows(x);
+    detail::CrossEntropyArgs args = arguments(x_rows, backward.saved(1), options);
+    Tensor dx = backward.take_saved(3);
+    args.presumed_unit = dx.defined();
+    if (!dx.defined()) dx = empty_padded_like(x, x_rows);
+    if (dx.numel() > 0) {
+      const Tensor upstream = per_row(backward.grad(), args.target.shape[0]);
+      args.dlogits = Rows(dx);
+      args.factor = view(backward.saved(2));
+      args.upstream = view(upstream);
+      row_kernels(x).cross_entropy(args);
+    }
+    backward.give(0, std::move(dx));
+  });
+  return loss;
+}
+
+Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& target,
+                            const CrossEntropyOptions& options) {
+  if (detail::modes().naive) return naive::linear_cross_entropy(x, weight, target, options);
+  const detail::OpScope scope("linear_cross_entropy");
+  check_linear(x, weight, target, options);
+
+  const std::int64_t rows = target.numel();
+  const Tensor inputs = dense_matrix(x), weights = dense_matrix(weight);
+  const Tensor classes = detail::raw_contiguous(target).reshape({rows}), factor = mean_factor(x, classes, options);
+  // A single loss gets its gradients now, and backward only scales them. Separate losses make their logits again.
+  const bool separate = options.reduction == Reduction::none;
+  ChunkOutputs out;
+  if (!separate && rows > 0) out = empty_gradients(inputs, weights, needs_grad(x), needs_grad(weight));
+  const Tensor losses = empty(target.shape(), detail::accumulator_options(x));
+  out.losses = losses.reshape({rows});
+  if (rows > 0) run_in_chunks(inputs, weights, classes, {}, options, out);
+  Tensor loss = reduced(losses, options.reduction);
+  if (factor.defined()) loss = loss * factor;
+
+  const auto saved = separate ? std::vector{inputs, weights, classes} : std::vector{out.dx, out.dweight, factor};
+  record("linear_cross_entropy", {x, weight}, {loss}, saved,
+         [options, rows, x_shape = x.shape(), weight_shape = weight.shape(), type = x.options()](Backward& backward) {
+           ChunkOutputs gradients;
+           Tensor scale = backward.grad();
+           if (options.reduction != Reduction::none) {
+             gradients = {.dx = backward.saved(0), .dweight = backward.saved(1)};
+             if (backward.saved(2).defined()) scale = scale * backward.saved(2);
+           } else if (rows > 0) {
+             gradients = empty_gradients(backward.saved(0), backward.saved(1), backward.needs(0), backward.needs(1));
+             run_in_chunks(backward.saved(0), backward.saved(1), backward.saved(2), per_row(scale, rows), options,
+                           gradients);
+             scale = detail::raw_full({}, 1, scale.options());
+           }
+           give_scaled(backward, 0, x_shape, type, gradients.dx, scale);
+           give_scaled(backward, 1, weight_shape, type, gradients.dweight, scale);
+         });
+  return loss;
+}
+
+Tensor naive::cross_entropy(const Tensor& logits, const Tensor& target, const CrossEntropyOptions& options) {
+  const detail::OpScope scope("cross_entropy");
+  check("logits", logits, target, options);
+  const Tensor log_p = naive::log_softmax(detail::widened(logits));
+  const Tensor counts = target != options.ignore_index;
+  Tensor losses = -gather(log_p, -1, where(counts, target, 0).unsqueeze(-1)).squeeze(-1);
+  if (const double smoothing = options.label_smoothing; smoothing > 0)
+    losses = losses * (1 - smoothing) - mean(log_p, -1) * smoothing;
+  losses = where(counts, losses, 0);
+  const Tensor loss = reduced(losses, options.reduction);
+  return options.reduction == Reduction::mean ? loss / maximum(sum(counts), 1).to(loss.dtype()) : loss;
+}
+
+Tensor naive::linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& target,
+                                   const CrossEntropyOptions& options) {
+  const detail::OpScope scope("linear_cross_entropy");
+  check_linear(x, weight, target, options);
+  return naive::cross_entropy(linear(x, weight), target, options);
+}
+
+}  // namespace retape

@@ -1,0 +1,172 @@
+#include <cmath>
+#include <retape/ops/elementwise.hpp>
+#include <retape/ops/norm.hpp>
+#include <retape/ops/reductions.hpp>
+#include <retape/ops/row_support.hpp>
+
+namespace retape {
+namespace {
+
+using detail::InputGradient;
+using detail::Rows;
+using detail::view;
+
+/// What tells the four ops apart.
+struct Norm {
+  Norm(std::string_view op, const RMSNormOptions& options)
+      : name(op), eps(options.eps), weight_offset(options.weight_offset) {}
+  Norm(std::string_view op, const LayerNormOptions& options) : name(op), centered(true), eps(options.eps) {}
+
+  std::string_view name;
+  bool centered = false;
+  double eps;
+  double weight_offset = 0;
+};
+
+void check(const Norm& norm, const Tensor& x, const Tensor& residual, const Tensor& weight, const Tensor& bias) {
+  detail::check_rows("input", x);
+  if (x.shape()[-1] == 0) detail::fail<ShapeError>("input {} has no columns to normalise over", x.shape());
+  if (residual.defined()) {
+    detail::check_alike("input", x, "residual", residual);
+    detail::check_same_shape("input", x, "residual", residual);
+  }
+  detail::check_column_vector("weight", weight, x);
+  detail::check_column_vector("bias", bias, x);
+  if (!std::isfinite(norm.eps) || norm.eps < 0)
+    detail::fail<ValueError>("eps must be finite and not negative, but is {}", norm.eps);
+  if (!std::isfinite(norm.weight_offset))
+    detail::fail<ValueError>("weight_offset must be finite, but is {}", norm.weight_offset);
+}
+
+const Tensor& required(const Tensor& residual, std::string_view op) {
+  const detail::OpScope scope(op);
+  if (!residual.defined()) detail::fail<ValueError>("the residual is undefined");
+  return residual;
+}
+
+enum Input : std::uint8_t { kX, kResidual, kWeight, kBias };
+
+void norm_backward(Backward& backward, const Norm& norm, bool adds, DType bias_dtype) {
+  const Tensor &x = backward.saved(0), &weight = backward.saved(1);
+  const Shape columns{x.shape()[-1]};
+  InputGradient dweight(backward, kWeight, columns, weight.defined() ? weight.options() : x.options());
+  InputGradient dbias(backward, kBias, columns, {bias_dtype, x.device()});
+
+  // What comes down the residual branch is added in the same pass: the sum's gradient, or else x's so far.
+  Tensor dx = adds ? Tensor{} : backward.accumulator(kX);
+  const bool accumulates = dx.defined();
+  const Rows addend(adds && backward.has_grad(1) ? backward.grad(1) : dx);
+  if (!accumulates && (backward.needs(kX) || backward.needs(kResidual))) dx = empty(x.shape(), x.options());
+
+  if (x.numel() > 0) {
+    detail::row_kernels(x).norm_backward({.x = Rows(x),
+                                          .weight = view(weight),
+                                          .mean = view(backward.saved(2)),
+                                          .rstd = view(backward.saved(3)),
+                                          .centered = norm.centered,
+                                          .weight_offset = norm.weight_offset},
+                                         {.dy = Rows(backward.grad()),
+                                          .dx = Rows(dx),
+                                          .addend = addend,
+                                          .dweight = dweight.sink(),
+                                          .dbias = dbias.sink()});
+  } else {
+    dweight.set_zero();
+    dbias.set_zero();
+  }
+  dweight.deliver();
+  dbias.deliver();
+  backward.give(kResidual, dx);
+  if (!accumulates) backward.give(kX, std::move(dx));
+}
+
+AddNormResult twin(const Norm& norm, const Tensor& x, const Tensor& residual, const Tensor& weight,
+                   const Tensor& bias) {
+  const detail::OpScope scope(norm.name);
+  check(norm, x, residual, weight, bias);
+  const Tensor sum = residual.defined() ? x + residual : x;
+  Tensor y = detail::widened(sum);
+  if (norm.centered) y = y - mean(y, -1, {.keepdim = true});
+  const Tensor variance = mean(y * y, -1, {.keepdim = true});
+  y = y * rsqrt(variance + norm.eps);
+  if (weight.defined()) {
+    const Tensor gain = detail::widened(weight);
+    y = y * (norm.weight_offset == 0 ? gain : gain + norm.weight_offset);
+  }
+  if (bias.defined()) y = y + detail::widened(bias);
+  return {y.to(x.dtype()), sum};
+}
+
+AddNormResult fused(const Norm& norm, const Tensor& x, const Tensor& residual, const Tensor& weight,
+                    const Tensor& bias) {
+  if (detail::modes().naive) return twin(norm, x, residual, weight, bias);
+  const detail::OpScope scope(norm.name);
+  check(norm, x, residual, weight, bias);
+
+  const bool adds = residual.defined();
+  const Tensor y = empty(x.shape(), x.options()), sum = adds ? empty(x.shape(), x.options()) : Tensor{};
+  const Tensor dense_weight = detail::raw_contiguous(weight), dense_bias = detail::raw_contiguous(bias);
+  Tensor mean, rstd;
+  if (needs_grad(x) || needs_grad(residual) || needs_grad(weight) || needs_grad(bias)) {
+    rstd = empty(detail::leading_shape(x), detail::accumulator_options(x));
+    if (norm.centered) mean = empty(rstd.shape(), rstd.options());
+  }
+  if (y.numel() > 0) {
+    detail::row_kernels(x).norm(Rows(y),
+                                {.x = Rows(x),
+                                 .weight = view(dense_weight),
+                                 .bias = view(dense_bias),
+                                 .mean = view(mean),
+                                 .rstd = view(rstd),
+                                 .centered = norm.centered,
+                                 .eps = norm.eps,
+                                 .weight_offset = norm.weight_offset},
+                                Rows(residual), Rows(sum));
+  }
+
+  const DType bias_dtype = bias.defined() ? bias.dtype() : x.dtype();
+  record(norm.name, {x, residual, weight, bias}, adds ? std::vector{y, sum} : std::vector{y},
+         {adds ? sum : x, dense_weight, mean, rstd},
+         [norm, adds, bias_dtype](Backward& backward) { norm_backward(backward, norm, adds, bias_dtype); });
+  return {y, sum};
+}
+
+}  // namespace
+
+Tensor rms_norm(const Tensor& x, const Tensor& weight, const RMSNormOptions& options) {
+  return fused({"rms_norm", options}, x, {}, weight, {}).normed;
+}
+
+Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, const LayerNormOptions& options) {
+  return fused({"layer_norm", options}, x, {}, weight, bias).normed;
+}
+
+AddNormResult add_rms_norm(const Tensor& x, const Tensor& residual, const Tensor& weight,
+                           const RMSNormOptions& options) {
+  return fused({"add_rms_norm", options}, x, required(residual, "add_rms_norm"), weight, {});
+}
+
+AddNormResult add_layer_norm(const Tensor& x, const Tensor& residual, const Tensor& weight, const Tensor& bias,
+                             const LayerNormOptions& options) {
+  return fused({"add_layer_norm", options}, x, required(residual, "add_layer_norm"), weight, bias);
+}
+
+Tensor naive::rms_norm(const Tensor& x, const Tensor& weight, const RMSNormOptions& options) {
+  return twin({"rms_norm", options}, x, {}, weight, {}).normed;
+}
+
+Tensor naive::layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, const LayerNormOptions& options) {
+  return twin({"layer_norm", options}, x, {}, weight, bias).normed;
+}
+
+AddNormResult naive::add_rms_norm(const Tensor& x, const Tensor& residual, const Tensor& weight,
+                                  const RMSNormOptions& options) {
+  return twin({"add_rms_norm", options}, x, required(residual, "add_rms_norm"), weight, {});
+}
+
+AddNormResult naive::add_layer_norm(const Tensor& x, const Tensor& residual, const Tensor& weight, const Tensor& bias,
+                                    const LayerNormOptions& options) {
+  return twin({"add_layer_norm", options}, x, required(residual, "add_layer_norm"), weight, bias);
+}
+
+}  // namespace retape

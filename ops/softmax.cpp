@@ -1,0 +1,62 @@
+#include <retape/ops/elementwise.hpp>
+#include <retape/ops/reductions.hpp>
+#include <retape/ops/row_support.hpp>
+#include <retape/ops/softmax.hpp>
+
+namespace retape {
+namespace {
+
+using detail::Rows;
+
+Tensor fused_softmax(const Tensor& x, int axis, bool log) {
+  detail::check_rows("input", x);
+  if (detail::checked_axis(axis, x.shape()) != x.rank() - 1)
+    return fused_softmax(x.transpose(axis, -1), -1, log).transpose(axis, -1);
+
+  const Tensor y = empty(x.shape(), x.options());
+  if (y.numel() > 0) detail::row_kernels(x).softmax(Rows(y), Rows(x), log);
+
+  record(log ? "log_softmax" : "softmax", {x}, {y}, {y}, [log](Backward& backward) {
+    const Tensor& output = backward.saved(0);
+    Tensor dx = empty(output.shape(), output.options());
+    if (dx.numel() > 0) detail::row_kernels(dx).softmax_backward(Rows(dx), Rows(backward.grad()), Rows(output), log);
+    backward.give(0, std::move(dx));
+  });
+  return y;
+}
+
+Tensor minus_maximum(const Tensor& x, int axis) {
+  detail::check_rows("input", x);
+  const Tensor wide = detail::widened(x);
+  return x.size(axis) == 0 ? wide : wide - max(wide.detach(), axis, {.keepdim = true});
+}
+
+}  // namespace
+
+Tensor softmax(const Tensor& x, int axis) {
+  const detail::OpScope scope("softmax");
+  return detail::modes().naive ? naive::softmax(x, axis) : fused_softmax(x, axis, false);
+}
+
+Tensor log_softmax(const Tensor& x, int axis) {
+  const detail::OpScope scope("log_softmax");
+  return detail::modes().naive ? naive::log_softmax(x, axis) : fused_softmax(x, axis, true);
+}
+
+Tensor naive::softmax(const Tensor& x, int axis) {
+  const detail::OpScope scope("softmax");
+  Tensor y = minus_maximum(x, axis);
+  y = exp(y);
+  y = y / sum(y, axis, {.keepdim = true});
+  return y.to(x.dtype());
+}
+
+Tensor naive::log_softmax(const Tensor& x, int axis) {
+  const detail::OpScope scope("log_softmax");
+  Tensor y = minus_maximum(x, axis);
+  const Tensor total = sum(exp(y), axis, {.keepdim = true});
+  y = y - log(total);
+  return y.to(x.dtype());
+}
+
+}  // namespace retape
