@@ -1,0 +1,236 @@
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <retape/autograd/record.hpp>
+#include <retape/core/check.hpp>
+#include <retape/core/raw.hpp>
+#include <retape/ops/attention_problem.hpp>
+#include <utility>
+#include <vector>
+
+namespace retape {
+namespace {
+
+/// The tensors of one call, in the order in which they are saved. The first four are the inputs.
+enum Slot : std::uint8_t {
+  kQ,
+  kK,
+  kV,
+  kBias,
+  kMask,
+  kKeyLengths,
+  kQueryStart,
+  kQueryOffsets,
+  kKeyOffsets,
+  kWords,
+  kOut,
+  kLse,
+  kShift,
+  kSlots
+};
+
+Tensor with_dense_rows(const Tensor& x) {
+  return x.size(3) == 1 || x.strides()[3] == 1 ? x : detail::raw_clone(x, x.options());
+}
+
+detail::View rows_view(const Tensor& x) {
+  detail::View result = detail::view(x);
+  result.strides[3] = 1;  // an axis of size one may have any stride
+  return result;
+}
+
+/// Keeps x's order of heads and positions in memory, so that undoing the transpose that made x copies nothing.
+Tensor empty_in_order_of(const Tensor& x) {
+  const Shape& shape = x.shape();
+  Tensor result = empty(shape, x.options());
+  if (x.is_contiguous() || x.strides()[1] == 0 || x.strides()[1] >= x.strides()[2]) return result;
+  return detail::alias(result, shape, {shape.product(1, 4), shape[3], shape[1] * shape[3], 1}, 0);
+}
+
+/// Whether the elements fill a range of memory, each place once.
+bool is_dense(const Shape& shape, const Shape& strides) {
+  std::vector<std::pair<std::int64_t, std::int64_t>> axes;
+  for (int axis = 0; axis < shape.rank(); ++axis) {
+    if (shape[axis] != 1) axes.emplace_back(strides[axis], shape[axis]);
+  }
+  std::ranges::sort(axes);
+  std::int64_t filled = 1;
+  return std::ranges::all_of(axes,
+                             [&](auto axis) { return axis.first == std::exchange(filled, filled * axis.second); });
+}
+
+/// Whether q, k and v are, in this order, all the parts of one dense tensor, as a fused QKV projection gives them.
+bool tile_one_buffer(const Tensor& q, const Tensor& k, const Tensor& v) {
+  if (q.state().storage != k.state().storage || q.state().storage != v.state().storage) return false;
+  if (q.size(2) != k.size(2)) return false;
+  Shape shape = q.shape();
+  Shape strides = q.strides();
+  for (int axis = 0; axis < 4; ++axis) {
+    if (k.size(axis) > 1 && (k.strides()[axis] != strides[axis] || v.strides()[axis] != strides[axis])) return false;
+  }
+  const std::int64_t to_k = k.state().offset - q.state().offset;
+  const std::int64_t to_v = v.state().offset - k.state().offset;
+  if (q.shape() == k.shape()) {
+    shape.push_back(3);
+    strides.push_back(to_k);
+    return to_k == to_v && is_dense(shape, strides);
+  }
+  shape[1] += 2 * k.size(1);
+  return to_k == q.size(1) * strides[1] && to_v == k.size(1) * strides[1] && is_dense(shape, strides);
+}
+
+/// Parts of one buffer get gradients that are parts of one buffer, which the split's backward then need not join.
+std::array<Tensor, 3> empty_gradients(const Tensor& q, const Tensor& k, const Tensor& v) {
+  if (!tile_one_buffer(q, k, v)) return {empty_in_order_of(q), empty_in_order_of(k), empty_in_order_of(v)};
+  const Tensor buffer = empty({q.numel() + k.numel() + v.numel()}, q.options());
+  const auto part = [&](const Tensor& x) {
+    return detail::alias(buffer, x.shape(), x.strides(), x.state().offset - q.state().offset);
+  };
+  return {part(q), part(k), part(v)};
+}
+
+/// Everything about a call but its tensors, which backward gets back from the tape.
+struct Call {
+  detail::AttentionProblem problem;
+  bool causal = false;
+  bool top_left = false;
+  std::int64_t window = 0;
+  bool deterministic = false;
+
+  bool has_scores() const { return problem.batch > 0 && problem.heads > 0 && problem.queries > 0 && problem.keys > 0; }
+  detail::View scores_view(const Tensor& x) const {
+    return x.defined() ? detail::view(x, problem.scores()) : detail::View{};
+  }
+
+  detail::AttentionArgs args(const std::vector<Tensor>& tensors) const {
+    const auto indices = [&](Slot slot) { return detail::view(tensors[slot]).as<const std::int64_t>(); };
+    detail::AttentionDropout dropout = problem.dropout;
+    if (tensors[kWords].defined()) {
+      dropout.query_words = detail::view(tensors[kWords]).as<const std::uint32_t>();
+      dropout.key_words = dropout.query_words + problem.rows().numel();
+    }
+    return {.q = rows_view(tensors[kQ]),
+            .k = rows_view(tensors[kK]),
+            .v = rows_view(tensors[kV]),
+            .out = rows_view(tensors[kOut]),
+            .bias = scores_view(tensors[kBias]),
+            .mask = scores_view(tensors[kMask]),
+            .lse = detail::view(tensors[kLse]),
+            .shift = detail::view(tensors[kShift]),
+            .scale = problem.scale,
+            .visibility = {.batch = problem.batch,
+                           .queries = problem.queries,
+                           .keys = problem.keys,
+                           .causal = causal,
+                           .top_left = top_left,
+                           .window = window,
+                           .key_lengths = indices(kKeyLengths),
+                           .query_start = indices(kQueryStart),
+                           .packed = tensors[kQueryOffsets].defined() ? tensors[kQueryOffsets].numel() - 1 : 0,
+                           .query_offsets = indices(kQueryOffsets),
+                           .key_offsets = indices(kKeyOffsets)},
+            .dropout = dropout};
+  }
+
+  /// Fills the slots of the results.
+  void forward(std::vector<Tensor>& tensors, bool with_lse) const {
+    const Tensor& q = tensors[kQ];
+    const TensorOptions wide{detail::accumulator_dtype(q.dtype()), q.device()};
+    if (!has_scores()) {
+      tensors[kOut] = detail::raw_full(q.shape(), 0, q.options());
+      if (with_lse) tensors[kLse] = detail::raw_full(problem.rows(), -std::numeric_limits<double>::infinity(), wide);
+      return;
+    }
+    tensors[kOut] = empty_in_order_of(q);
+    if (with_lse) tensors[kLse] = empty(problem.rows(), wide);
+    if (with_lse && tensors[kBias].defined()) tensors[kShift] = empty(problem.rows(), wide);
+    detail::backend(q).attention().forward(args(tensors));
+  }
+
+  void backward(Backward& tape, bool gave_lse) const {
+    std::vector<Tensor> tensors;
+    tensors.reserve(kSlots);
+    for (std::size_t slot = 0; slot < kSlots; ++slot) tensors.push_back(tape.saved(slot));
+    if (!has_scores()) {
+      for (const Slot input : {kQ, kK, kV, kBias}) {
+        if (tape.needs(input)) tape.give(input, detail::raw_full(tensors[input].shape(), 0, tensors[input].options()));
+      }
+      return;
+    }
+    const Tensor& bias = tensors[kBias];
+    const Tensor dout = with_dense_rows(tape.grad(0));
+    const Tensor dlse = gave_lse && tape.has_grad(1) ? detail::raw_contiguous(tape.grad(1)) : Tensor{};
+    Tensor dbias = tape.needs(kBias) ? detail::raw_full(bias.shape(), 0, tensors[kLse].options()) : Tensor{};
+    auto [dq, dk, dv] = empty_gradients(tensors[kQ], tensors[kK], tensors[kV]);
+    const detail::AttentionGradients gradients{.dout = rows_view(dout),
+                                               .dq = rows_view(dq),
+                                               .dk = rows_view(dk),
+                                               .dv = rows_view(dv),
+                                               .dlse = detail::view(dlse),
+                                               .dbias = scores_view(dbias),
+                                               .deterministic = deterministic || detail::modes().deterministic};
+    detail::backend(dout).attention().backward(args(tensors), gradients);
+    tape.give(kQ, std::move(dq));
+    tape.give(kK, std::move(dk));
+    tape.give(kV, std::move(dv));
+    if (!dbias.defined()) return;
+    if (dbias.dtype() != bias.dtype()) dbias = detail::raw_clone(dbias, bias.options());
+    tape.give(kBias, std::move(dbias));
+  }
+};
+
+void check_has_kernel(const Tensor& q) {
+  if (q.size(3) > detail::kMaxHeadSize) {
+    detail::fail<ShapeError>("q {} has head size {}, over the limit of {}; naive::attention takes any", q.shape(),
+                             q.size(3), detail::kMaxHeadSize);
+  }
+  if (q.dtype() == f64 && q.device().is_gpu()) {
+    detail::fail<DTypeError>("f64 has no kernel on {}; use naive::attention or the CPU", q.device());
+  }
+}
+
+AttentionResult fused(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options,
+                      bool give_lse) {
+  const detail::OpScope scope("attention");
+  const Call call{.problem = {q, k, v, options},
+                  .causal = options.causal,
+                  .top_left = options.top_left,
+                  .window = options.window,
+                  .deterministic = detail::modes().deterministic};
+  check_has_kernel(q);
+
+  std::vector<Tensor> tensors(kSlots);
+  tensors[kQ] = with_dense_rows(q);
+  tensors[kK] = with_dense_rows(k);
+  tensors[kV] = with_dense_rows(v);
+  tensors[kBias] = options.bias;
+  tensors[kMask] = options.mask;
+  tensors[kKeyLengths] = detail::raw_contiguous(options.key_lengths);
+  tensors[kQueryStart] = detail::raw_contiguous(options.query_start);
+  tensors[kQueryOffsets] = detail::raw_contiguous(options.query_offsets);
+  tensors[kKeyOffsets] = detail::raw_contiguous(options.key_offsets);
+  if (options.dropout > 0) tensors[kWords] = call.problem.draw_dropout_words(q.device());
+  const std::vector<Tensor> inputs{q, k, v, options.bias};
+  call.forward(tensors, give_lse || std::ranges::any_of(inputs, needs_grad));
+
+  AttentionResult result{.out = tensors[kOut], .lse = give_lse ? tensors[kLse] : Tensor{}};
+  if (give_lse && tensors[kShift].defined()) {
+    result.lse = empty(result.lse.shape(), result.lse.options());
+    detail::raw_add(result.lse, tensors[kLse], tensors[kShift]);
+  }
+  record("attention", inputs, give_lse ? std::vector{result.out, result.lse} : std::vector{result.out}, tensors,
+         [call, give_lse](Backward& tape) { call.backward(tape, give_lse); });
+  return result;
+}
+
+}  // namespace
+
+Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options) {
+  return detail::modes().naive ? naive::attention(q, k, v, options) : fused(q, k, v, options, false).out;
+}
+
+AttentionResult attention_with_lse(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options) {
+  return detail::modes().naive ? naive::attention_with_lse(q, k, v, options) : fused(q, k, v, options, true);
+}
+
+}  // namespace retape
