@@ -1,0 +1,111 @@
+#include <retape/backends/gpu/rows/kernels.hpp>
+#include <retape/backends/gpu/rows/launch.hpp>
+#include <retape/core/kernels/formulas.hpp>
+
+namespace retape::detail::gpu {
+namespace {
+
+struct FastMath : StandardMath<float> {
+  __device__ __forceinline__ static float exp(float x) { return fast_exp2(x * kLog2E); }
+  __device__ __forceinline__ static float sigmoid(float x) { return fast_reciprocal(1 + exp(-x)); }
+};
+
+template <UnaryOp kOp>
+__device__ __forceinline__ float activation(float x) {
+  return unary<kOp, float, FastMath>(x);
+}
+template <UnaryOp kOp>
+__device__ __forceinline__ float activation_backward(float dy, float x) {
+  return unary_backward<kOp, float, FastMath>(dy, x);
+}
+
+/// Its inputs are gate and up, and for backward dy; it then writes dgate and dup.
+template <class T>
+struct SwiGlu : RowKernel<T, 2, 3> {
+  static constexpr int kBlocks = 2;
+  Matrix<T> dup;
+
+  template <class Team>
+  __device__ __forceinline__ void operator()(Team& team) const {
+    for (team.start(this->inputs); team.next(); team.refill()) {
+      team.each_pack([&](int k) {
+        const Pack<T> gate = team.raw(0, k), up = team.raw(1, k);
+        const auto gated = team.map([&](int i) { return activation<UnaryOp::silu>(gate[i]); });
+        if (dup.data == nullptr) return team.write(this->out, k, team.map([&](int i) { return gated[i] * up[i]; }));
+        const Pack<T> dy = team.raw(2, k);
+        const auto dgate = team.map([&](int i) { return activation_backward<UnaryOp::silu>(dy[i] * up[i], gate[i]); });
+        team.write(this->out, k, dgate);
+        team.write(dup, k, team.map([&](int i) { return dy[i] * gated[i]; }));
+      });
+    }
+  }
+};
+
+/// Its inputs are x, and for backward dy.
+template <class T, bool kBackward>
+struct BiasGelu : RowKernel<T, 2, kBackward ? 2 : 1> {
+  static constexpr bool kKeepsColumns = true;
+  static constexpr int kBlocks = kBackward ? 1 : 2;
+  ColumnVector bias;
+  bool tanh;
+  PartialSums dbias;
+
+  template <class Team>
+  __device__ __forceinline__ void operator()(Team& team) const {
+    team.start(this->inputs);
+    typename Team::Held biases = team.load(bias), dbiases{};
+    team.widen(biases, bias);
+    for (; team.next(); team.refill()) {
+      team.each_pack([&](int k) {
+        auto v = kBackward ? team.read(0, k) : team.raw(0, k).floats();
+        team.each([&](int i) { v[i] += biases[k][i]; });
+        if constexpr (kBackward) {
+          const auto dy = team.read(1, k);
+          if (tanh) team.each([&](int i) { v[i] = activation_backward<UnaryOp::gelu_tanh>(dy[i], v[i]); });
+          else team.each([&](int i) { v[i] = activation_backward<UnaryOp::gelu>(dy[i], v[i]); });
+          team.each([&](int i) { dbiases[k][i] += v[i]; });
+        } else {
+          if (tanh) team.each([&](int i) { v[i] = activation<UnaryOp::gelu_tanh>(v[i]); });
+          else team.each([&](int i) { v[i] = activation<UnaryOp::gelu>(v[i]); });
+        }
+        team.write(this->out, k, v);
+      });
+    }
+    if constexpr (kBackward) team.store_column_sums(dbias.own(), dbiases);
+  }
+};
+
+}  // namespace
+
+void GpuRowKernels::swiglu(const View& y, const View& gate, const View& up) { swiglu_backward(y, {}, {}, gate, up); }
+
+void GpuRowKernels::swiglu_backward(const View& dgate, const View& dup, const View& dy, const View& gate,
+                                    const View& up) {
+  dispatch_float(gate.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    launch_rows(SwiGlu<T>{{{Matrix<T>(gate), Matrix<T>(up), Matrix<T>(dy)}, Matrix<T>(dgate)}, Matrix<T>(dup)},
+                gate.shape);
+  });
+}
+
+void GpuRowKernels::bias_gelu(const View& y, const View& x, const View& bias, bool tanh) {
+  dispatch_float(x.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    launch_rows(BiasGelu<T, false>{{{Matrix<T>(x)}, Matrix<T>(y)}, ColumnVector(bias), tanh, {}}, x.shape);
+  });
+}
+
+void GpuRowKernels::bias_gelu_backward(const View& dx, const GradientSink& dbias, const View& dy, const View& x,
+                                       const View& bias, bool tanh) {
+  dispatch_float(x.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    BiasGelu<T, true> kernel{{{Matrix<T>(x), Matrix<T>(dy)}, Matrix<T>(dx)}, ColumnVector(bias), tanh, {}};
+    const RowLaunch run(kernel, x.shape, true);
+    const ColumnSums sums({dbias, {}}, x.shape[1], run.groups());
+    kernel.dbias = sums.partials(0);
+    run(kernel);
+    sums.finish();
+  });
+}
+
+}  // namespace retape::detail::gpu

@@ -1,0 +1,114 @@
+// The last step of a gradient that was summed in f32: rounding it, and adding it to what is there.
+
+#include <bit>
+#include <retape/backends/gpu/rows/kernels.hpp>
+#include <retape/backends/gpu/rows/launch.hpp>
+
+namespace retape::detail::gpu {
+namespace {
+
+constexpr int kBlock = 256;
+
+struct SumTarget {
+  const float* partials;
+  void* out;
+  DType dtype;
+  bool accumulate;
+};
+
+template <class T>
+__device__ __forceinline__ void deposit(T* out, float value, bool accumulate) {
+  *out = from_float<T>(accumulate ? to_float(*out) + value : value);
+}
+
+/// A block sums 4 kBlock / lanes columns of one target, `lanes` threads sharing the partial rows of each four.
+__global__ void column_sums_kernel(SumTarget first, SumTarget second, std::int64_t width, std::int64_t stride,
+                                   int groups, int lanes) {
+  __shared__ Pack<float> table[kBlock];
+  const SumTarget target = blockIdx.y == 0 ? first : second;
+  const int quads = kBlock / lanes, thread = static_cast<int>(threadIdx.x);
+  const std::int64_t start = std::int64_t{blockIdx.x} * quads * 4, column = start + thread % quads * 4;
+  await_previous_kernel();
+
+  Floats<4> sums{};
+  if (column < width) {
+#pragma unroll 8
+    for (int group = thread / quads; group < groups; group += lanes) {
+      const Floats<4> partial = load_floats<4>(target.partials + group * stride + column);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[i] += partial[i];
+    }
+  }
+  table[thread] = Pack<float>::from(sums);
+  __syncthreads();
+  for (int i = thread; i < quads * 4 && start + i < width; i += kBlock) {
+    float total = 0;
+    for (int lane = 0; lane < lanes; ++lane) total += table[lane * quads + i / 4].words[i % 4];
+    if (target.dtype == f32) deposit(static_cast<float*>(target.out) + start + i, total, target.accumulate);
+    else if (target.dtype == f16) deposit(static_cast<Half*>(target.out) + start + i, total, target.accumulate);
+    else deposit(static_cast<BFloat16*>(target.out) + start + i, total, target.accumulate);
+  }
+}
+
+/// `packs` whole packs come first, then single elements.
+template <class T, class In>
+__global__ void scale_kernel(T* out, const In* values, const float* factor, std::int64_t packs, std::int64_t count,
+                             bool accumulate) {
+  constexpr int kSize = kPackSize<T>;
+  await_previous_kernel();
+  const float scale = *factor;
+  for (std::int64_t pack = grid_thread(); pack < packs; pack += grid_threads()) {
+    const Floats<kSize> terms = load_floats<kSize>(values + pack * kSize);
+    Floats<kSize> sums = accumulate ? load_floats<kSize>(out + pack * kSize) : Floats<kSize>{};
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) sums[i] += terms[i] * scale;
+    store_floats(out + pack * kSize, sums);
+  }
+  for (std::int64_t i = packs * kSize + grid_thread(); i < count; i += grid_threads())
+    deposit(out + i, to_float(values[i]) * scale, accumulate);
+}
+
+template <class T, class In>
+void launch_scale(const GradientSink& out, const View& values, const View& factor) {
+  const std::int64_t count = values.shape.numel();
+  const std::int64_t packs = is_aligned(out.view.data) && is_aligned(values.data) ? count / kPackSize<T> : 0;
+  launch(scale_kernel<T, In>, {.grid = capped_blocks(count, kBlock * kPackSize<T>), .block = kBlock, .early = true},
+         out.view.as<T>(), values.as<In>(), factor.as<float>(), packs, count, out.accumulate);
+}
+
+}  // namespace
+
+ColumnSums::ColumnSums(const std::array<GradientSink, 2>& sinks, std::int64_t width, std::int64_t groups)
+    : sinks_(sinks), width_(width), stride_(round_up(width, 4)), groups_(groups) {
+  for (int sink = 0; sink < 2; ++sink) {
+    if (sinks[sink].view) partials_[sink].emplace(current_device(), groups * stride_ * sizeof(float));
+  }
+}
+
+PartialSums ColumnSums::partials(int sink) const {
+  const std::optional<Buffer>& buffer = partials_[sink];
+  return {buffer ? buffer->data<float>() : nullptr, stride_};
+}
+
+void ColumnSums::finish() const {
+  std::array<SumTarget, 2> targets{};
+  int wanted = 0;
+  for (int sink = 0; sink < 2; ++sink) {
+    const auto& [view, accumulate] = sinks_[sink];
+    if (view) targets[wanted++] = {partials(sink).data, view.data, view.dtype, accumulate};
+  }
+  // About eight loads for each thread, which can all be in flight together.
+  const auto lanes = static_cast<int>(std::min<std::uint64_t>(std::bit_ceil<std::uint64_t>(ceil_div(groups_, 8)), 64));
+  launch(column_sums_kernel, {.grid = {ceil_div(width_, 4 * kBlock / lanes), wanted}, .block = kBlock, .early = true},
+         targets[0], targets[1], width_, stride_, static_cast<int>(groups_), lanes);
+}
+
+void GpuRowKernels::scale(const GradientSink& out, const View& values, const View& factor) {
+  dispatch_float(out.view.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    if (values.dtype == f32) launch_scale<T, float>(out, values, factor);
+    else launch_scale<T, T>(out, values, factor);
+  });
+}
+
+}  // namespace retape::detail::gpu

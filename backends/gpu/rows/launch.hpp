@@ -1,0 +1,137 @@
+#pragma once
+
+// A row kernel is a struct of arguments with a call operator that takes a Team. It derives from RowKernel.
+
+#include <optional>
+#include <retape/backends/gpu/rows/team.hpp>
+#include <retape/core/kernels/rows.hpp>
+
+namespace retape::detail::gpu {
+
+template <class T, int kPacksHeld, int kInputCount, class RowSummary = void>
+struct RowKernel {
+  using Element = T;
+  using Summary = RowSummary;  // what a row is reduced to, if anything
+  static constexpr int kPacks = kPacksHeld, kInputs = kInputCount;
+  static constexpr bool kReduces = !std::is_void_v<Summary>;
+  static constexpr bool kKeepsColumns = false;
+  static constexpr int kBlocks = 1;  // of the largest size, that one multiprocessor's registers must hold
+
+  std::array<Matrix<T>, kInputs> inputs{};  // only the last may be absent
+  Matrix<T> out{};
+
+  constexpr const Matrix<T>& anchor() const { return out.data != nullptr ? out : inputs[0]; }
+};
+
+/// The simplest summary of a row.
+struct Total {
+  float value;
+
+  __device__ __forceinline__ static Total identity() { return {0}; }
+  __device__ __forceinline__ Total operator+(const Total& other) const { return {value + other.value}; }
+};
+
+struct NoLink {
+  __device__ explicit NoLink(const RowPlan& /*plan*/) {}
+};
+
+template <class Kernel, class Link>
+__global__ void RETAPE_LAUNCH_BOUNDS(kMaxRowBlock, Kernel::kBlocks)
+    run_rows(const RETAPE_GRID_CONSTANT Kernel kernel, const RETAPE_GRID_CONSTANT RowPlan plan) {
+  Team<typename Kernel::Element, Kernel::kPacks, Kernel::kInputs, Link> team(plan, kernel.anchor());
+  await_previous_kernel();
+  kernel(team);
+}
+
+template <class Kernel>
+using RowEntry = void (*)(Kernel, RowPlan);
+
+/// run_rows for a Hopper cluster; defined in sm90/.
+template <class Kernel>
+RowEntry<Kernel> cluster_entry();
+inline constexpr int kMaxCluster = 16;
+
+/// A planned launch. Planning comes first, because the scratch for column sums depends on it.
+template <class Kernel>
+class RowLaunch {
+ public:
+  RowLaunch(const Kernel& kernel, const Shape& shape, bool sums_columns = false) {
+    constexpr int kSize = kPackSize<typename Kernel::Element>;
+    const RowProblem problem{
+        .rows = shape[0],
+        .width = shape[1],
+        .pack_size = kSize,
+        .most_packs = Kernel::kPacks,
+        .inputs = Kernel::kInputs - (kernel.inputs.back().data == nullptr ? 1 : 0),
+        .ragged = !is_aligned(kernel.anchor().data) || (shape[0] > 1 && kernel.anchor().stride % kSize != 0),
+        .reduces = Kernel::kReduces,
+        .keeps_columns = Kernel::kKeepsColumns,
+        .sums_columns = sums_columns};
+    const Properties& device = properties();
+    const int cluster = kNvidiaTiers && tier() == Tier::hopper ? kMaxCluster : 1;
+    plan_ = plan_rows(problem, {device.warp_size, device.multiprocessors, device.shared_limit, cluster});
+    config_ = {.grid = plan_.slices, .block = plan_.block(), .shared_bytes = plan_.shared_bytes(), .early = true};
+    if constexpr (Kernel::kReduces) entry_ = run_rows<Kernel, MemoryLink<typename Kernel::Summary>>;
+    else entry_ = run_rows<Kernel, NoLink>;
+    if constexpr (Kernel::kReduces && kNvidiaTiers) {
+      if (plan_.exchange == Exchange::cluster) {
+        entry_ = cluster_entry<Kernel>();
+        config_.cluster = plan_.slices;
+      }
+    }
+    config_.grid.y = plan_groups(problem, plan_, resident_blocks(entry_, config_));
+  }
+
+  /// Each block along the rows has its own blockIdx.y, below this.
+  std::int64_t groups() const { return config_.grid.y; }
+
+  void operator()(const Kernel& kernel) const {
+    context().kernel = plan_.exchange == Exchange::cluster ? "rows-cluster" : "rows";
+    if constexpr (Kernel::kReduces) {
+      if (plan_.exchange == Exchange::publish) {
+        context().kernel = "rows-two-pass";
+        const Buffer published(current_device(), plan_.rows * plan_.slices * sizeof(typename Kernel::Summary));
+        RowPlan plan = plan_;
+        plan.published = published.data();
+        launch(entry_, config_, kernel, plan);
+        plan.exchange = Exchange::collect;
+        return launch(entry_, config_, kernel, plan);
+      }
+    }
+    launch(entry_, config_, kernel, plan_);
+  }
+
+ private:
+  RowPlan plan_;
+  LaunchConfig config_;
+  RowEntry<Kernel> entry_;
+};
+
+template <class Kernel>
+void launch_rows(const Kernel& kernel, const Shape& shape) {
+  RowLaunch(kernel, shape)(kernel);
+}
+
+/// Where each block leaves its sums over its own rows, for one gradient; absent if null.
+struct PartialSums {
+  float* data = nullptr;
+  std::int64_t stride = 0;
+
+  __device__ __forceinline__ float* own() const { return data != nullptr ? data + blockIdx.y * stride : nullptr; }
+};
+
+/// The gradients of up to two column vectors. Adding the blocks' sums in a fixed order makes them deterministic.
+class ColumnSums {
+ public:
+  ColumnSums(const std::array<GradientSink, 2>& sinks, std::int64_t width, std::int64_t groups);
+  PartialSums partials(int sink) const;
+  /// One launch for both.
+  void finish() const;
+
+ private:
+  std::array<GradientSink, 2> sinks_;
+  std::int64_t width_, stride_, groups_;
+  std::array<std::optional<Buffer>, 2> partials_;
+};
+
+}  // namespace retape::detail::gpu

@@ -1,0 +1,50 @@
+#include <retape/backends/gpu/rows/kernels.hpp>
+#include <retape/backends/gpu/rows/norm.hpp>
+
+namespace retape::detail::gpu {
+namespace {
+
+float inverse_width(const View& x) { return static_cast<float>(1 / static_cast<double>(x.shape[1])); }
+
+template <class T, bool kCentered>
+void launch_norm(const View& y, const NormArgs& args, const View& residual, const View& sum) {
+  Norm<T, kCentered> kernel{{{Matrix<T>(args.x), Matrix<T>(residual)}, Matrix<T>(y)}};
+  kernel.sum = Matrix<T>(sum);
+  kernel.gain = Gain(args);
+  kernel.bias = ColumnVector(args.bias);
+  kernel.means = args.mean.as<float>();
+  kernel.rstds = args.rstd.as<float>();
+  kernel.eps = static_cast<float>(args.eps);
+  kernel.inverse_width = inverse_width(y);
+  launch_rows(kernel, y.shape);
+}
+
+}  // namespace
+
+void GpuRowKernels::norm(const View& y, const NormArgs& args, const View& residual, const View& sum) {
+  dispatch_float(y.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    if (args.centered) launch_norm<T, true>(y, args, residual, sum);
+    else launch_norm<T, false>(y, args, residual, sum);
+  });
+}
+
+void GpuRowKernels::norm_backward(const NormArgs& args, const NormGradients& gradients) {
+  dispatch_float(args.x.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    NormBackward<T> kernel{
+        {{Matrix<T>(args.x), Matrix<T>(gradients.dy), Matrix<T>(gradients.addend)}, Matrix<T>(gradients.dx)}};
+    kernel.gain = Gain(args);
+    kernel.means = args.mean.as<float>();
+    kernel.rstds = args.rstd.as<float>();
+    kernel.inverse_width = inverse_width(args.x);
+    const RowLaunch run(kernel, args.x.shape, true);
+    const ColumnSums sums({gradients.dweight, gradients.dbias}, args.x.shape[1], run.groups());
+    kernel.dweight = sums.partials(0);
+    kernel.dbias = sums.partials(1);
+    run(kernel);
+    sums.finish();
+  });
+}
+
+}  // namespace retape::detail::gpu

@@ -1,0 +1,172 @@
+#pragma once
+
+// RMSNorm and LayerNorm. A thread keeps its columns' weights, and the sums for their gradients, in registers.
+
+#include <retape/backends/gpu/rows/launch.hpp>
+
+namespace retape::detail::gpu {
+
+/// A count, a mean and the sum of squared deviations from it. Merging them cannot cancel, as E[x^2] - E[x]^2 does.
+struct Moments {
+  float count, mean, squares;
+
+  __device__ __forceinline__ static Moments identity() { return {0, 0, 0}; }
+  __device__ __forceinline__ Moments operator+(const Moments& other) const {
+    const float total = count + other.count, gap = other.mean - mean;
+    const float move = count == 0 ? gap : gap * (other.count * fast_reciprocal(total));
+    return {total, mean + move, squares + other.squares + move * (gap * count)};
+  }
+};
+
+template <class Team>
+__device__ __forceinline__ Moments own_moments(const Team& team, const typename Team::Held& x) {
+  const float pivot = team.any_of(x[0]);
+  float sum = 0, squares = 0;
+  team.each_pack([&](int k) {
+    const auto gaps = team.padded(k, team.map([&](int i) { return x[k][i] - pivot; }), 0);
+    team.each([&](int i) {
+      sum += gaps[i];
+      squares += gaps[i] * gaps[i];
+    });
+  });
+  const auto count = static_cast<float>(team.count());
+  const float gap = sum * fast_reciprocal(fmaxf(count, 1));
+  return {count, pivot + gap, squares - gap * sum};
+}
+
+/// What multiplies the normalised row: the weight plus its offset, or 1.
+struct Gain {
+  ColumnVector weight;
+  float offset;
+
+  Gain() = default;
+  explicit Gain(const NormArgs& args)
+      : weight(args.weight), offset(args.weight ? static_cast<float>(args.weight_offset) : 1) {}
+
+  template <class Team>
+  __device__ __forceinline__ void finish_loading(const Team& team, typename Team::Held& held) const {
+    team.widen(held, weight);
+    team.each_pack([&](int k) { team.each([&](int i) { held[k][i] += offset; }); });
+  }
+};
+
+/// Its inputs are x and the optional residual.
+template <class T, bool kCentered>
+struct Norm : RowKernel<T, 4, 2, std::conditional_t<kCentered, Moments, Total>> {
+  static constexpr bool kKeepsColumns = true;
+  Matrix<T> sum;
+  Gain gain;
+  ColumnVector bias;
+  float *means, *rstds;
+  float eps, inverse_width;
+
+  template <class Team>
+  __device__ __forceinline__ void operator()(Team& team) const {
+    team.start(this->inputs);
+    auto gains = team.load(gain.weight), biases = team.load(kCentered ? bias : ColumnVector{});
+    gain.finish_loading(team, gains);
+    team.widen(biases, bias);
+
+    while (team.next()) {
+      typename Team::Held x;
+      team.each_pack([&](int k) {
+        Pack<T> pack = team.raw(0, k);
+        if (sum.data != nullptr) {
+          const Pack<T> residual = team.raw(1, k);
+          pack = Pack<T>::from(team.map([&](int i) { return pack[i] + residual[i]; }));
+          team.write(sum, k, pack);
+        }
+        x[k] = kCentered ? pack.floats() : team.padded(k, pack.floats(), 0);
+      });
+      team.refill();
+
+      float mean = 0, squares = 0;
+      if constexpr (kCentered) {
+        Moments moments = own_moments(team, x);
+        if (!team.reduce(moments)) continue;
+        mean = moments.mean;
+        squares = moments.squares;
+      } else {
+        Total total{0};
+        team.each_pack([&](int k) { team.each([&](int i) { total.value += x[k][i] * x[k][i]; }); });
+        if (!team.reduce(total)) continue;
+        squares = total.value;
+      }
+      const float rstd = fast_rsqrt(squares * inverse_width + eps);
+      team.each_pack([&](int k) {
+        team.write(this->out, k, team.map([&](int i) {
+          return kCentered ? (x[k][i] - mean) * rstd * gains[k][i] + biases[k][i] : x[k][i] * rstd * gains[k][i];
+        }));
+      });
+      if (rstds != nullptr && team.leads()) {
+        rstds[team.row()] = rstd;
+        if (kCentered) means[team.row()] = mean;
+      }
+    }
+  }
+};
+template <class T>
+using RMSNorm = Norm<T, false>;
+template <class T>
+using LayerNorm = Norm<T, true>;
+
+/// The sums of u and of u times the normalised row, where u = dy gain.
+struct Projections {
+  float level, along;
+
+  __device__ __forceinline__ static Projections identity() { return {0, 0}; }
+  __device__ __forceinline__ Projections operator+(const Projections& other) const {
+    return {level + other.level, along + other.along};
+  }
+};
+
+/// Its inputs are x, dy and the optional addend.
+template <class T>
+struct NormBackward : RowKernel<T, 2, 3, Projections> {
+  static constexpr bool kKeepsColumns = true;
+  Gain gain;
+  const float *means, *rstds;  // RMSNorm has no means
+  float inverse_width;
+  PartialSums dweight, dbias;
+
+  template <class Team>
+  __device__ __forceinline__ void operator()(Team& team) const {
+    team.start(this->inputs);
+    float upcoming_mean = team.upcoming(means), upcoming_rstd = team.upcoming(rstds);
+    typename Team::Held gains = team.load(gain.weight), dweights{}, dbiases{};
+    gain.finish_loading(team, gains);
+
+    while (team.next()) {
+      const float mean = upcoming_mean, rstd = upcoming_rstd;
+      upcoming_mean = team.upcoming(means);
+      upcoming_rstd = team.upcoming(rstds);
+      typename Team::Held normed, u;
+      std::array<Pack<T>, NormBackward::kPacks> addend;
+      Projections sums = Projections::identity();
+      team.each_pack([&](int k) {
+        const auto x = team.read(0, k, mean), dy = team.read(1, k);
+        addend[k] = this->inputs[2].data != nullptr ? team.raw(2, k) : Pack<T>{};
+        team.each([&](int i) {
+          normed[k][i] = (x[i] - mean) * rstd;
+          u[k][i] = dy[i] * gains[k][i];
+          dweights[k][i] += dy[i] * normed[k][i];
+          dbiases[k][i] += dy[i];
+          sums.level += u[k][i];
+          sums.along += u[k][i] * normed[k][i];
+        });
+      });
+      team.refill();
+      if (!team.reduce(sums) || this->out.data == nullptr) continue;
+
+      const float level = means != nullptr ? sums.level * inverse_width : 0, along = sums.along * inverse_width;
+      team.each_pack([&](int k) {
+        team.write(this->out, k,
+                   team.map([&](int i) { return (u[k][i] - level - normed[k][i] * along) * rstd + addend[k][i]; }));
+      });
+    }
+    team.store_column_sums(dweight.own(), dweights);
+    team.store_column_sums(dbias.own(), dbiases);
+  }
+};
+
+}  // namespace retape::detail::gpu

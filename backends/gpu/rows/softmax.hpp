@@ -1,0 +1,163 @@
+#pragma once
+
+// Softmax and cross-entropy. Each thread takes exponentials against its own maximum, so a row needs one reduction.
+
+#include <cfloat>
+#include <cmath>
+#include <retape/backends/gpu/rows/launch.hpp>
+
+namespace retape::detail::gpu {
+
+__device__ __forceinline__ float fast_exp(float x) { return fast_exp2(x * kLog2E); }
+
+/// The sum of exp(x - maximum). The maximum is never -inf, so that differences of maxima are never NaN.
+struct Exponentials {
+  float maximum, sum;
+
+  __device__ __forceinline__ static Exponentials identity() { return {-FLT_MAX, 0}; }
+  __device__ __forceinline__ Exponentials operator+(const Exponentials& other) const {
+    const float decay = fast_exp(-fabsf(maximum - other.maximum));
+    return {fmaxf(maximum, other.maximum), maximum < other.maximum ? sum * decay + other.sum : other.sum * decay + sum};
+  }
+  /// What turns a term of `part` into a probability.
+  __device__ __forceinline__ float share_of(const Exponentials& part) const {
+    return fast_exp(part.maximum - maximum) * fast_reciprocal(sum);
+  }
+};
+
+/// Reads the thread's part of the row into `held`: as exponentials, or with `keep` as it is.
+template <class Team>
+__device__ __forceinline__ Exponentials exponentiate(Team& team, typename Team::Held& held, bool keep) {
+  Exponentials own = Exponentials::identity();
+  team.each_pack([&](int k) {
+    held[k] = team.read(0, k, -INFINITY);
+    team.each([&](int i) { own.maximum = fmaxf(own.maximum, held[k][i]); });
+  });
+  team.refill();
+  team.each_pack([&](int k) {
+    const auto terms = team.map([&](int i) { return fast_exp(held[k][i] - own.maximum); });
+    team.each([&](int i) { own.sum += terms[i]; });
+    if (!keep) held[k] = terms;
+  });
+  return own;
+}
+
+template <class T>
+struct Softmax : RowKernel<T, 4, 1, Exponentials> {
+  static constexpr int kBlocks = 2;
+  bool log;
+
+  template <class Team>
+  __device__ __forceinline__ void operator()(Team& team) const {
+    for (team.start(this->inputs); team.next();) {
+      typename Team::Held held;
+      const Exponentials own = exponentiate(team, held, log);
+      Exponentials row = own;
+      if (!team.reduce(row)) continue;
+      const float shift = log ? row.maximum : 0, scale = log ? 1 : row.share_of(own), offset = log ? -logf(row.sum) : 0;
+      team.each_pack([&](int k) {
+        team.write(this->out, k, team.map([&](int i) { return (held[k][i] - shift) * scale + offset; }));
+      });
+    }
+  }
+};
+
+/// Its inputs are y and dy.
+template <class T>
+struct SoftmaxBackward : RowKernel<T, 4, 2, Total> {
+  bool log;
+
+  template <class Team>
+  __device__ __forceinline__ void operator()(Team& team) const {
+    for (team.start(this->inputs); team.next();) {
+      typename Team::Held y, dy;
+      Total total{0};
+      team.each_pack([&](int k) {
+        y[k] = team.read(0, k);
+        dy[k] = team.read(1, k);
+        if (log) team.each([&](int i) { total.value += dy[k][i]; });
+        else team.each([&](int i) { total.value += dy[k][i] * y[k][i]; });
+      });
+      team.refill();
+      if (!team.reduce(total)) continue;
+      team.each_pack([&](int k) {
+        if (log) team.each([&](int i) { dy[k][i] -= fast_exp(y[k][i]) * total.value; });
+        else team.each([&](int i) { dy[k][i] = y[k][i] * (dy[k][i] - total.value); });
+        team.write(this->out, k, dy[k]);
+      });
+    }
+  }
+};
+
+struct Logits {
+  Exponentials exponentials;
+  float sum;  // for label smoothing
+
+  __device__ __forceinline__ static Logits identity() { return {Exponentials::identity(), 0}; }
+  __device__ __forceinline__ Logits operator+(const Logits& other) const {
+    return {exponentials + other.exponentials, sum + other.sum};
+  }
+};
+
+/// Its output is the optional gradient. CrossEntropyArgs describes the rest.
+template <class T>
+struct CrossEntropy : RowKernel<T, 4, 1, Logits> {
+  static constexpr int kBlocks = 2;
+  const std::int64_t* targets;
+  std::int64_t classes, ignore_index;
+  float smoothing, smoothing_each;  // the second is divided by the number of classes
+  float* losses;
+  const float *factor, *upstream;
+  std::int64_t upstream_stride;
+  bool presumed_unit;
+  BadIndexFlag bad_target;
+
+  template <class Team>
+  __device__ __forceinline__ void operator()(Team& team) const {
+    if (presumed_unit && *upstream == 1) return;
+    team.start(this->inputs);
+    const float weight = factor != nullptr ? *factor : 1;
+    for (std::int64_t upcoming = team.upcoming(targets); team.next();) {
+      const std::int64_t target = upcoming;
+      upcoming = team.upcoming(targets);
+      const bool counts = target != ignore_index && target >= 0 && target < classes;
+      if (!counts && team.leads()) {
+        if (target != ignore_index) bad_target.report(target, classes);
+        if (losses != nullptr) losses[team.row()] = 0;
+      }
+      float chosen = 0;
+      const int owned = counts ? team.find(target, chosen) : -1;
+      const float scale =
+          upstream != nullptr && team.has_row() ? weight * upstream[team.row() * upstream_stride] : weight;
+
+      Logits row = Logits::identity();
+      if (smoothing > 0) {
+        team.each_pack([&](int k) {
+          const auto x = team.read(0, k);
+          team.each([&](int i) { row.sum += x[i]; });
+        });
+      }
+      typename Team::Held held;
+      const Exponentials own = row.exponentials = exponentiate(team, held, false);
+      if (!team.reduce(row)) continue;
+
+      const Exponentials& all = row.exponentials;
+      if (this->out.data != nullptr) {
+        const float slope = all.share_of(own) * scale, floor = -smoothing_each * scale;
+        team.each_pack([&](int k) {
+          const Pack<T> gradient = Pack<T>::from(team.map([&](int i) { return held[k][i] * slope + floor; }));
+          team.write(this->out, k, counts ? gradient : Pack<T>{});
+        });
+      }
+      if (owned < 0) continue;
+      const float log_sum = logf(all.sum), log_p = chosen - all.maximum - log_sum;
+      // It was this thread that just wrote the target's element, so the two writes are in order.
+      if (this->out.data != nullptr)
+        team.element(this->out, owned) = from_float<T>((expf(log_p) - (1 - smoothing) - smoothing_each) * scale);
+      const float smoothed = smoothing * (all.maximum + log_sum) - smoothing_each * row.sum;
+      if (losses != nullptr) losses[team.row()] = (smoothed - (1 - smoothing) * log_p) * weight;
+    }
+  }
+};
+
+}  // namespace retape::detail::gpu

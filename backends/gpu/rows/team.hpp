@@ -1,0 +1,302 @@
+#pragma once
+
+// One thread's view of a row kernel. A kernel reads:
+//   for (team.start(inputs); team.next();) { read packs; team.refill(); team.reduce(summary); write packs }
+// A thread keeps the same columns from row to row. Its next rows are on their way into shared memory meanwhile,
+// each thread into slots of its own, so fetching needs no barrier.
+
+#include <retape/backends/gpu/kernel.hpp>
+#include <retape/backends/gpu/rows/plan.hpp>
+
+namespace retape::detail::gpu {
+
+template <class T>
+struct Matrix {
+  T* data = nullptr;
+  std::int64_t stride = 0;
+
+  Matrix() = default;
+  explicit Matrix(const View& view) : data(view.as<T>()), stride(view ? view.strides[0] : 0) {}
+};
+
+/// One number for each column, in the kernel's dtype or in f32; absent if null.
+struct ColumnVector {
+  const void* data = nullptr;
+  bool wide = false;
+
+  ColumnVector() = default;
+  explicit ColumnVector(const View& view) : data(view.data), wide(view.dtype == f32) {}
+};
+
+/// Combines the slices of a row through memory, across two launches.
+template <class Summary>
+struct MemoryLink {
+  __device__ explicit MemoryLink(const RowPlan& /*plan*/) {}
+
+  /// What this thread brings to its block's reduction.
+  __device__ __forceinline__ Summary contribution(const RowPlan& plan, std::int64_t row, Summary own) const {
+    if (plan.exchange != Exchange::collect) return own;
+    const Summary* slices = static_cast<const Summary*>(plan.published) + row * plan.slices;
+    Summary merged = Summary::identity();
+#pragma unroll 1
+    for (int slice = threadIdx.x; slice < plan.slices; slice += plan.team) merged = merged + slices[slice];
+    return merged;
+  }
+  /// Turns the block's result into the row's, or returns false if that is left to the next launch.
+  __device__ __forceinline__ bool complete(const RowPlan& plan, std::int64_t row, int /*turn*/, Summary& total) const {
+    if (plan.exchange != Exchange::publish) return true;
+    if (threadIdx.x == 0) static_cast<Summary*>(plan.published)[row * plan.slices + blockIdx.x] = total;
+    return false;
+  }
+};
+
+template <class T, int kPacks, int kInputs, class Link>
+class Team {
+ public:
+  static constexpr int kSize = kPackSize<T>;
+  using Values = Floats<kSize>;
+  using Held = std::array<Values, kPacks>;
+  using Inputs = std::array<Matrix<T>, kInputs>;
+
+  /// Packs are cut where the anchor's rows are aligned.
+  __device__ __forceinline__ Team(const RowPlan& plan, const Matrix<T>& anchor) : plan_(plan), link_(plan) {
+    index_ = static_cast<int>(threadIdx.x / static_cast<unsigned>(plan.team));
+    row_ = std::int64_t{blockIdx.y} * plan.teams + index_;
+    const auto shift =
+        static_cast<int>((reinterpret_cast<std::uintptr_t>(anchor.data) / sizeof(T) + row_ * anchor.stride) % kSize);
+    const std::int64_t slice_start = std::int64_t{blockIdx.x} * plan.packs * span();
+    const int offset = member() * kSize - shift;
+    column_ = slice_start + offset;
+    const auto remaining = static_cast<int>(std::min<std::int64_t>(plan.width - slice_start, 1 << 30)) - offset;
+#pragma unroll
+    for (int k = 0; k < kPacks; ++k) {
+      const int count = k < plan.packs ? std::clamp(remaining - k * span(), 0, +kSize) : 0;
+      columns_ |= ((1U << count) - 1) << (k * kSize);
+    }
+    if (column_ < 0) columns_ &= ~0U << shift;
+  }
+
+  /// Starts fetching the first plan.inputs of the inputs.
+  __device__ __forceinline__ void start(const Inputs& inputs) {
+    inputs_ = &inputs;
+#pragma unroll 1
+    for (int stage = 0; stage < plan_.stages; ++stage) fetch(row_ + stage * step(), stage);
+    row_ -= step();
+  }
+  /// Waits for the next row. When a block's other teams have a row and this one has none, it gets one of no columns.
+  __device__ __forceinline__ bool next() {
+    row_ += step();
+    ++turn_;
+    stage_ = stage_ + 1 == plan_.stages ? 0 : stage_ + 1;
+    live_ = has_row() ? columns_ : 0;
+    if (plan_.stages == 1) await_copies<0>();
+    else if (plan_.stages == 2) await_copies<1>();
+    else await_copies<2>();
+    return row_ - index_ < plan_.rows;
+  }
+  /// Call once the row has been read.
+  __device__ __forceinline__ void refill() { fetch(row_ + plan_.stages * step(), stage_); }
+
+  __device__ __forceinline__ std::int64_t row() const { return row_; }
+  __device__ __forceinline__ bool has_row() const { return row_ < plan_.rows; }
+  /// True for one thread of each row.
+  __device__ __forceinline__ bool leads() const { return member() == 0 && blockIdx.x == 0 && has_row(); }
+  __device__ __forceinline__ int count() const { return __popc(live_); }
+  /// A per-row value for the row that next() will give, so that it has arrived by then.
+  template <class U>
+  __device__ __forceinline__ U upcoming(const U* values) const {
+    return values != nullptr && row_ + step() < plan_.rows ? values[row_ + step()] : U{};
+  }
+
+  template <class Body>
+  __device__ __forceinline__ void each_pack(const Body& body) const {
+#pragma unroll
+    for (int k = 0; k < kPacks; ++k) {
+      if (k == 0 || k < plan_.packs) body(k);
+    }
+  }
+  /// Replaces what lies outside the row.
+  __device__ __forceinline__ Values padded(int k, Values values, float pad) const {
+    if (bits(live_, k) == kWhole) return values;
+    return map([&](int i) { return (bits(live_, k) >> i & 1) != 0 ? values[i] : pad; });
+  }
+  /// An element of the first pack that lies inside the row, or 0 if the thread has none.
+  __device__ __forceinline__ float any_of(const Values& first) const {
+    float chosen = first[0];
+    if ((live_ & 1) != 0) return chosen;
+    chosen = 0;
+    each([&](int i) { chosen = (live_ >> i & 1) != 0 ? first[i] : chosen; });
+    return chosen;
+  }
+  __device__ __forceinline__ Pack<T> raw(int input, int k) const { return load_pack<kSize>(slot(stage_, input, k)); }
+  __device__ __forceinline__ Values read(int input, int k, float pad = 0) const {
+    return padded(k, raw(input, k).floats(), pad);
+  }
+  /// If this thread holds a column of the row: reads it from the first input, and gives its place for element().
+  /// Otherwise -1.
+  __device__ __forceinline__ int find(std::int64_t column, float& value) const {
+    const auto distance = static_cast<int>(std::clamp<std::int64_t>(column - column_, -1, 1 << 30));
+    int place = -1;
+    each_pack([&](int k) {
+      const auto i = static_cast<unsigned>(distance - k * span());
+      if (i >= kSize || !has_row()) return;
+      value = to_float(slot(stage_, 0, k)[i]);
+      place = distance;
+    });
+    return place;
+  }
+  __device__ __forceinline__ T& element(const Matrix<T>& out, int place) const {
+    return *(out.data + row_ * out.stride + column_ + place);
+  }
+  __device__ __forceinline__ void write(const Matrix<T>& out, int k, const Pack<T>& pack) const {
+    store_part(&element(out, k * span()), pack, bits(live_, k));
+  }
+  __device__ __forceinline__ void write(const Matrix<T>& out, int k, const Values& values) const {
+    write(out, k, Pack<T>::from(values));
+  }
+
+  /// Merges the summaries of all the row's threads with +. False means that this launch must write no results.
+  template <class Summary>
+  __device__ __forceinline__ bool reduce(Summary& summary) {
+    summary = warp_reduce(link_.contribution(plan_, row_, summary), Sum{}, plan_.team);
+    if (plan_.team > kWarpSize) {
+      __shared__ Summary by_warp[2][kMaxWarps];  // a warp can be one turn ahead of the others
+      const int warps = plan_.team / kWarpSize, lanes = 1 << (32 - __clz(warps - 1)), lane = lane_id() & (lanes - 1);
+      if (lane_id() == 0) by_warp[turn_ & 1][warp_id()] = summary;
+      __syncthreads();
+      summary =
+          warp_reduce(lane < warps ? by_warp[turn_ & 1][index_ * warps + lane] : Summary::identity(), Sum{}, lanes);
+    }
+    return link_.complete(plan_, row_, turn_, summary);
+  }
+
+  /// Starts loading this thread's part of a vector; widen() finishes, so that several loads can overlap.
+  __device__ __forceinline__ Held load(const ColumnVector& vector) const {
+    Held held{};
+    if (vector.data == nullptr) return held;
+    each_pack([&](int k) {
+      if (sizeof(T) == 4 || vector.wide) held[k] = load_part<float>(vector.data, k).floats();
+      else reinterpret_words(held[k], load_part<T>(vector.data, k));
+    });
+    return held;
+  }
+  __device__ __forceinline__ void widen(Held& held, const ColumnVector& vector) const {
+    if (sizeof(T) == 4 || vector.wide) return;
+    each_pack([&](int k) {
+      Pack<T> pack;
+      reinterpret_words(pack, held[k]);
+      held[k] = pack.floats();
+    });
+  }
+
+  /// After the last row: adds up what the block's teams hold for each column, and stores it. Needs two inputs' slots.
+  __device__ __forceinline__ void store_column_sums(float* out, const Held& sums) const {
+    if (out == nullptr) return;
+    const bool alone = plan_.teams == 1;
+    const int stride = plan_.packs * span();
+    float* table = dynamic_shared<float>();
+    __syncthreads();
+    float* own = (alone ? out : table + index_ * stride) + column_;
+    each_pack([&](int k) { store_part(own + k * span(), Pack<float, kSize>::from(sums[k]), bits(columns_, k)); });
+    if (alone) return;
+    __syncthreads();
+    for (int column = threadIdx.x; column < plan_.width; column += blockDim.x) {
+      float total = 0;
+      for (int team = 0; team < plan_.teams; ++team) total += table[team * stride + column];
+      out[column] = total;
+    }
+  }
+
+  template <class F>
+  __device__ __forceinline__ static Values map(const F& element) {
+    Values values;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) values[i] = element(i);
+    return values;
+  }
+  template <class F>
+  __device__ __forceinline__ static void each(const F& action) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) action(i);
+  }
+
+ private:
+  static constexpr unsigned kWhole = (1U << kSize) - 1;
+  static_assert(kPacks * kSize <= 32, "one word marks a thread's columns");
+
+  __device__ __forceinline__ static unsigned bits(unsigned mask, int k) { return mask >> (k * kSize) & kWhole; }
+  __device__ __forceinline__ static bool aligned(const void* p) {
+    return reinterpret_cast<std::uintptr_t>(p) % 16 == 0;
+  }
+  template <class To, class From>
+  __device__ __forceinline__ static void reinterpret_words(To& to, const From& from) {
+    __builtin_memcpy(static_cast<void*>(&to), &from, 16);
+  }
+
+  __device__ __forceinline__ int member() const { return static_cast<int>(threadIdx.x) - index_ * plan_.team; }
+  /// The columns from one of a thread's packs to its next.
+  __device__ __forceinline__ int span() const { return plan_.team * kSize; }
+  __device__ __forceinline__ int step() const { return static_cast<int>(gridDim.y) * plan_.teams; }
+  __device__ __forceinline__ T* slot(int stage, int input, int k) const {
+    return dynamic_shared<T>() +
+           (((stage * plan_.inputs + input) * plan_.packs + k) * blockDim.x + threadIdx.x) * kSize;
+  }
+
+  __device__ __forceinline__ void fetch(std::int64_t row, int stage) const {
+#pragma unroll
+    for (int input = 0; input < kInputs; ++input) {
+      if (input >= plan_.inputs || row >= plan_.rows) break;
+      const T* source = (*inputs_)[input].data + row * (*inputs_)[input].stride + column_;
+      if (aligned(source)) {
+        // A pack that reaches over the row's end still lies inside the allocation, which is aligned.
+#pragma unroll
+        for (int k = 0; k < kPacks; ++k) {
+          if (bits(columns_, k) != 0) copy_async(slot(stage, input, k), source + k * span());
+        }
+      } else {
+#pragma unroll 1
+        for (int k = 0; k < plan_.packs; ++k)
+          store_pack(slot(stage, input, k), gather(source + k * span(), bits(columns_, k)));
+      }
+    }
+    commit_copies();
+  }
+
+  template <class U>
+  __device__ __forceinline__ static Pack<U, kSize> gather(const U* source, unsigned mask) {
+    Pack<U, kSize> pack{};
+    each([&](int i) {
+      if ((mask >> i & 1) == 0) return;
+      if constexpr (sizeof(U) == 4) pack.words[i] = source[i];
+      else pack.words[i / 2] |= std::uint32_t{source[i].bits} << (i % 2 * 16);
+    });
+    return pack;
+  }
+  template <class U>
+  __device__ __forceinline__ Pack<U, kSize> load_part(const void* vector, int k) const {
+    const U* source = static_cast<const U*>(vector) + column_ + k * span();
+    return bits(columns_, k) == kWhole && aligned(source) ? load_pack<kSize>(source)
+                                                          : gather(source, bits(columns_, k));
+  }
+  template <class U>
+  __device__ __forceinline__ static void store_part(U* out, const Pack<U, kSize>& pack, unsigned mask) {
+    if (mask == kWhole && aligned(out)) return store_pack(out, pack);
+    if (mask == 0) return;
+    each([&](int i) {
+      if ((mask >> i & 1) == 0) return;
+      if constexpr (sizeof(U) == 4) out[i] = pack.words[i];
+      else out[i].bits = static_cast<std::uint16_t>(pack.words[i / 2] >> (i % 2 * 16));
+    });
+  }
+
+  const RowPlan& plan_;
+  Link link_;
+  const Inputs* inputs_ = nullptr;
+  std::int64_t row_, column_;  // the column of its first element, which is negative where a row starts inside a pack
+  unsigned columns_ = 0;       // a bit for each of its elements that lies inside a row
+  unsigned live_ = 0;          // the same, or none if there is no row
+  int index_;                  // of the team within the block
+  int turn_ = -1, stage_ = -1;
+};
+
+}  // namespace retape::detail::gpu
