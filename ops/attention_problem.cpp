@@ -104,9 +104,15 @@ AttentionProblem::AttentionProblem(const Tensor& q, const Tensor& k, const Tenso
 }
 
 Tensor AttentionProblem::draw_dropout_words(Device device) const {
-  const RandomKey key = next_random_key();
+  RandomKey key = next_random_key();
   Tensor words = empty({batch * heads * (queries + keys)}, {.dtype = i32, .device = device});
-  if (words.numel() > 0) primitives(words).random(RandomKind::odd_words, view(words), key, 0, 0);
+  const auto fill = [&](std::int64_t first, std::int64_t count) {
+    if (count > 0) primitives(words).random(RandomKind::odd_words, view(alias(words, {count}, {1}, first)), key, 0, 0);
+  };
+  fill(0, rows().numel());
+  // The keys' words start afresh, at a draw that no generator reaches, so that later heads change no earlier mask.
+  key.draw += std::uint64_t{1} << 63U;
+  fill(rows().numel(), batch * heads * keys);
   return words;
 }
 

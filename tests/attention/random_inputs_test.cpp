@@ -1,0 +1,256 @@
+// Fused attention against its naive twin in f64, on random inputs.
+
+#include <algorithm>
+#include <random>
+#include <retape/core/random.hpp>
+#include <retape/ops/ops.hpp>
+
+#include "attention/harness.hpp"
+#include "support/tensors.hpp"
+#include "support/test.hpp"
+
+namespace retape::test {
+namespace {
+
+using List = std::vector<std::int64_t>;
+
+/// Checks each trial in each (dtype, head size) on a GPU, and elsewhere in one of them, taken in turn.
+int faults_across(const std::vector<Trial>& trials, const std::vector<std::pair<DType, std::int64_t>>& kinds) {
+  manual_seed(1);
+  Report report;
+  for (std::size_t i = 0; i < trials.size(); ++i) {
+    for (std::size_t kind = 0; kind < kinds.size(); ++kind) {
+      Trial trial = trials[i];
+      std::tie(trial.dtype, trial.dim) = kinds[kind];
+      if (full_suite() || kind == i % kinds.size()) report.check(trial);
+    }
+  }
+  return report.faults();
+}
+
+const std::vector<std::pair<DType, std::int64_t>> kMainKinds{{bf16, 64}, {bf16, 128}, {f32, 64}, {f16, 32}};
+
+class Dice {
+ public:
+  std::int64_t between(std::int64_t low, std::int64_t high) {
+    return low + static_cast<std::int64_t>(engine_() % static_cast<std::uint64_t>(high - low + 1));
+  }
+  bool one_in(std::int64_t n) { return between(1, n) == 1; }
+  template <class T>
+  T pick(std::initializer_list<T> choices) {
+    return choices.begin()[between(0, std::ssize(choices) - 1)];
+  }
+  List offsets(std::int64_t sequences, std::int64_t total) {
+    List cuts{0};
+    for (std::int64_t i = 0; i < sequences; ++i) cuts.push_back(between(0, total));
+    std::ranges::sort(cuts);
+    if (!one_in(3)) cuts.back() = total;
+    return cuts;
+  }
+  Shape broadcast(const Trial& t) {
+    Shape shape{t.batch, t.heads, t.queries, t.keys};
+    for (int axis = 0; axis < 3; ++axis) shape[axis] = one_in(2) ? 1 : shape[axis];
+    return shape;
+  }
+
+ private:
+  std::mt19937_64 engine_{7};  // NOLINT(cert-msc*): the same cases on every run
+};
+
+Trial random_trial(Dice& dice) {
+  const std::int64_t longest = full_suite() ? 420 : 140;
+  Trial t{.dtype = dice.pick({bf16, bf16, f16, f32, device().is_gpu() ? f32 : f64}), .batch = dice.between(1, 3)};
+  t.kv_heads = dice.between(1, 2);
+  t.heads = t.kv_heads * dice.between(1, 3);
+  t.queries = dice.between(1, dice.one_in(5) ? 5 : longest);
+  t.keys = dice.one_in(3) ? t.queries : dice.between(1, longest);
+  t.dim = dice.pick({8, 20, 32, 37, 64, 64, 64, 80, 128, 128, full_suite() ? 160 : 16, full_suite() ? 256 : 24});
+  t.causal = dice.one_in(2);
+  if (dice.one_in(3)) t.window = dice.between(8, longest);
+  if (dice.one_in(4)) t.scale = dice.pick({0.05, -0.1, 0.125});
+  if (dice.one_in(4)) t.dropout = dice.pick({0.1, 0.5});
+  std::int64_t sequences = t.batch;
+  if (dice.one_in(4)) {
+    t.batch = 1;
+    sequences = dice.between(1, 5);
+    t.query_offsets = dice.offsets(sequences, t.queries);
+    t.key_offsets = t.keys == t.queries ? t.query_offsets : dice.offsets(sequences, t.keys);
+  }
+  const bool has_diagonal = t.causal || t.window > 0;
+  const bool has_lengths = dice.one_in(3), has_start = has_diagonal && dice.one_in(3);
+  t.top_left = has_diagonal && !has_start && dice.one_in(3);
+  for (std::int64_t s = 0; s < sequences; ++s) {
+    const std::int64_t keys = t.key_offsets.empty() ? t.keys : t.key_offsets[s + 1] - t.key_offsets[s];
+    if (has_lengths) t.key_lengths.push_back(dice.between(keys / 4, keys));
+    if (has_start) t.query_start.push_back(dice.between(-t.queries / 4, keys));
+  }
+  if (dice.one_in(4)) t.bias = dice.broadcast(t);
+  if (dice.one_in(4)) t.mask = dice.broadcast(t);
+  t.f32_bias = t.dtype != f64 && dice.one_in(2);
+  t.lse = dice.one_in(3);
+  t.deterministic = dice.one_in(4);
+  t.memory = static_cast<Memory>(dice.one_in(2) ? dice.between(0, 2) : dice.between(0, 5));
+  t.naive_too = t.dtype == f32;
+  return t;
+}
+
+}  // namespace
+
+TEST_CASE("attention is right at lengths around the edges of tiles", "[device]") {
+  List lengths{1, 63, 64, 65, 127, 128, 129};
+  if (full_suite()) lengths.insert(lengths.end(), {191, 192, 193, 255, 256, 257, 385});
+  std::vector<Trial> trials;
+  for (std::size_t i = 0; i < lengths.size(); ++i) {
+    const std::int64_t length = lengths[i], other = lengths[(i + 4) % lengths.size()];
+    trials.push_back({.queries = length, .keys = length});
+    trials.push_back({.queries = length, .keys = length, .causal = true});
+    trials.push_back({.queries = length, .keys = other, .causal = i % 3 > 0});
+  }
+  CHECK(faults_across(trials, kMainKinds) == 0);
+}
+
+TEST_CASE("attention is right at every kind of head size", "[device]") {
+  std::vector<std::pair<DType, std::int64_t>> kinds;
+  for (const std::int64_t dim : {1, 8, 20, 32, 37, 64, 80, 128, 160, 256}) {
+    for (const DType dtype : {bf16, f16, f32}) kinds.emplace_back(dtype, dim);
+  }
+  Report report;
+  manual_seed(2);
+  for (const auto& [dtype, dim] : kinds) {
+    if (full_suite() || dtype == f32) report.check({dtype, 1, 2, 2, 70, 131, dim});
+    if (full_suite()) report.check({dtype, 2, 4, 2, 257, 257, dim, true});
+  }
+  CHECK(report.faults() == 0);
+}
+
+TEST_CASE("attention is right with more tiles than processors", "[device]") {
+  if (!full_suite()) return;
+  CHECK(
+      faults_across({{.batch = 7, .heads = 21, .queries = 400, .keys = 400},
+                     {.batch = 7, .heads = 21, .kv_heads = 7, .queries = 400, .keys = 400, .causal = true},
+                     {.batch = 1, .heads = 3, .queries = 2100, .keys = 2100, .causal = true, .memory = Memory::fused}},
+                    kMainKinds) == 0);
+}
+
+TEST_CASE("each option of attention is right alone", "[device]") {
+  const std::int64_t n = full_suite() ? 300 : 75, m = n + 41;
+  std::vector<Trial> trials{
+      {.causal = true, .top_left = true},
+      {.window = 1},
+      {.window = n / 3},
+      {.causal = true, .window = n / 2},
+      {.causal = true, .window = std::int64_t{1} << 62},
+      {.scale = 0.07},
+      {.causal = true, .scale = -0.1},
+      {.causal = true, .scale = 0.0},
+      {.heads = 6, .kv_heads = 2},
+      {.heads = 3, .kv_heads = 1, .causal = true},
+      {.dropout = 0.25},
+      {.causal = true, .dropout = 0.1},
+      {.dropout = 1},
+      {.bias = Shape{2, 2, n, m}},
+      {.bias = Shape{2, n, m}, .f32_bias = true},
+      {.bias = Shape{m}},
+      {.bias = Shape{n, 1}, .lse = true},
+      {.mask = Shape{n, m}},
+      {.mask = Shape{2, 1, 1, m}},
+      {.mask = Shape{2, 2, n, 1}},
+      {.key_lengths = {m - 1, 65}},
+      {.causal = true, .key_lengths = {0, n}},
+      {.causal = true, .query_start = {5, -9}},
+      {.causal = true, .query_start = {std::int64_t{1} << 40, -(std::int64_t{1} << 40)}},
+      {.batch = 1, .query_offsets = {0, 1, 66, 66, n}, .key_offsets = {0, 30, 30, 45, m}},
+      {.batch = 1, .causal = true, .query_offsets = {0, 7, n / 2, n - 3}, .key_offsets = {0, 7, n / 2, n - 3}},
+      {.lse = true},
+      {.heads = 4, .kv_heads = 2, .causal = true, .deterministic = true},
+      {.deterministic = true},
+      {.memory = Memory::heads_inside},
+      {.memory = Memory::misaligned},
+      {.memory = Memory::padded_rows},
+      {.memory = Memory::spaced},
+      {.causal = true, .memory = Memory::fused},
+      {.heads = 4, .kv_heads = 2, .memory = Memory::fused},
+  };
+  for (Trial& trial : trials) {
+    trial.queries = n;
+    trial.keys = trial.memory == Memory::fused ? n : m;
+  }
+  CHECK(faults_across(trials, kMainKinds) == 0);
+}
+
+TEST_CASE("attention is right for a few queries against many keys", "[device]") {
+  const std::int64_t n = full_suite() ? 5000 : 300;
+  CHECK(
+      faults_across({{.batch = 1, .heads = 8, .kv_heads = 2, .queries = 1, .keys = n},
+                     {.heads = 9, .kv_heads = 3, .queries = 1, .keys = n, .causal = true, .query_start = {n / 3, 0}},
+                     {.heads = 3, .queries = 1, .keys = n, .key_lengths = {0, n - 1}, .lse = true},
+                     {.heads = 20, .kv_heads = 1, .queries = 1, .keys = n / 4, .memory = Memory::heads_inside},
+                     {.heads = 4, .kv_heads = 1, .queries = 3, .keys = n, .causal = true, .lse = true},
+                     {.heads = 4, .kv_heads = 2, .queries = 4, .keys = n, .causal = true, .window = n / 5},
+                     {.heads = 4, .kv_heads = 2, .queries = 16, .keys = n, .causal = true, .query_start = {n - 16, 40}},
+                     {.heads = 4, .kv_heads = 2, .queries = 1, .keys = n, .bias = Shape{4, 1, n}, .lse = true},
+                     {.heads = 4, .kv_heads = 2, .queries = 2, .keys = n, .mask = Shape{2, 1, 1, n}},
+                     {.heads = 4, .kv_heads = 2, .queries = 1, .keys = n, .dropout = 0.2}},
+                    kMainKinds) == 0);
+}
+
+TEST_CASE("the options of attention are right in random mixes", "[device]") {
+  manual_seed(3);
+  Dice dice;
+  Report report;
+  const int count = device().is_gpu() && !full_suite() ? 25 : 200;
+  for (int i = 0; i < count; ++i) report.check(random_trial(dice));
+  CHECK(report.faults() == 0);
+}
+
+TEST_CASE("attention keeps the accuracy of its dtype", "[device]") {
+  manual_seed(4);
+  Report report;
+  const std::int64_t n = full_suite() ? 2048 : 130;
+  for (const std::int64_t dim : full_suite() ? List{64, 128} : List{64}) {
+    const Trial base{.dtype = f32, .batch = 1, .queries = n, .keys = n, .dim = dim};
+    for (const double v_scale : {1.0, 1e-10, 1e10}) {
+      Trial trial = base;
+      trial.v_scale = v_scale;
+      report.check(trial);
+      trial.uniform = true;
+      trial.tolerance = 1e-4;  // dq cancels heavily here; plain f32 arithmetic leaves 2.5e-5
+      report.check(trial);
+    }
+    for (const DType dtype : {bf16, f16}) {
+      for (const bool causal : {false, true}) {
+        report.check(
+            {.dtype = dtype, .batch = 1, .queries = n, .keys = n, .dim = dim, .causal = causal, .against_naive = true});
+      }
+    }
+  }
+  CHECK(report.faults() == 0);
+}
+
+TEST_CASE("the deterministic backward of attention repeats bit for bit", "[device]") {
+  manual_seed(5);
+  const std::int64_t n = full_suite() ? 1025 : 130;
+  for (const auto& kind : kMainKinds) {
+    const TensorOptions on_device{kind.first, device()};
+    const Tensor q = randn({2, 4, n, kind.second}, on_device), dout = randn_like(q);
+    const Tensor k = randn({2, 2, n, kind.second}, on_device), v = randn_like(k);
+    for (const AttentionOptions& options : {AttentionOptions{}, {.causal = true}, {.bias = randn({n, n}, on_device)}}) {
+      for_each_tier([&] {
+        const Deterministic deterministic;
+        const Outcome first = differentiate(q, k, v, options, dout);
+        Tensor same = all(first.dq == first.dq);
+        for (int run = 1; run < (full_suite() ? 20 : 2); ++run) {
+          const Outcome next = differentiate(q, k, v, options, dout);
+          same = same & all(next.dq == first.dq) & all(next.dk == first.dk) & all(next.dv == first.dv);
+          if (first.dbias.defined()) same = same & all(next.dbias == first.dbias);
+        }
+        INFO(first.kernels << ' ' << kind.first << " D" << kind.second << " causal " << options.causal << " bias "
+                           << options.bias.defined());
+        CHECK(same.item<bool>());
+      });
+    }
+    if (!full_suite()) break;
+  }
+}
+
+}  // namespace retape::test
