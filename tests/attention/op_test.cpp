@@ -3,6 +3,7 @@
 #include <cmath>
 #include <retape/autograd/record.hpp>
 #include <retape/autograd/tape.hpp>
+#include <retape/core/modes.hpp>
 #include <retape/ops/ops.hpp>
 
 #include "attention/harness.hpp"

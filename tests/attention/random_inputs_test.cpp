@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <random>
+#include <retape/core/modes.hpp>
 #include <retape/core/random.hpp>
 #include <retape/ops/ops.hpp>
 
