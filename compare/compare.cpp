@@ -1,0 +1,194 @@
+#include <algorithm>
+#include <cmath>
+#include <retape/autograd/tape.hpp>
+#include <retape/compare/check.hpp>
+#include <retape/compare/timing.hpp>
+#include <retape/core/measure.hpp>
+#include <retape/core/random.hpp>
+#include <retape/ops/ops.hpp>
+
+namespace retape::compare {
+namespace {
+
+using namespace detail;
+
+std::int64_t bytes_of(const Tensors& tensors) {
+  std::int64_t bytes = 0;
+  for (const Tensor& x : tensors)
+    if (x.defined()) bytes += x.numel() * static_cast<std::int64_t>(size_of(x.dtype()));
+  return bytes;
+}
+
+/// One case on its way from inputs to rows.
+class Comparison {
+ public:
+  Comparison(const Case& compared, const Options& options) : case_(compared), options_(options) {
+    operands_.inputs = case_.inputs();
+    if (operands_.inputs.empty() || !is_floating(operands_.inputs[0].dtype()))
+      throw ValueError("compare: the first input of " + case_.op + " must be a floating tensor");
+    const Tensor& first = operands_.inputs[0];
+    device_ = first.device();
+
+    const Tensors outputs = evaluate(case_.fused, operands_, false).outputs;
+    output_bytes_ = bytes_of(outputs);
+    operands_.upstream = case_.upstream;
+    if (case_.upstream.empty())
+      for (const Tensor& y : outputs) operands_.upstream.push_back(randn(y.shape(), y.options()));
+
+    for (const bool backward : {false, true})
+      for (const bool naive : {false, true})
+        if ((!backward || !leaves_of(operands_.inputs).empty()) && (!naive || (options.naive && case_.naive)))
+          rows_.push_back({.op = case_.op,
+                           .shape = case_.shape.value_or(first.shape()),
+                           .dtype = first.dtype(),
+                           .settings = case_.settings,
+                           .device = device_,
+                           .backward = backward,
+                           .naive = naive});
+  }
+
+  std::vector<Row> run() {
+    check();
+    for (const bool backward : {false, true}) time(backward);
+    for (Row& row : rows_)
+      if (row.status != Status::does_not_fit) rate(row);
+    device_.synchronize();
+    return rows_;
+  }
+
+ private:
+  const Function& function(const Row& row) const { return row.naive ? case_.naive : case_.fused; }
+
+  /// Runs an action for a row, unless the row is naive and does not fit, or turns out not to.
+  static void attempt(Row& row, const std::function<void()>& action) {
+    try {
+      if (row.status != Status::does_not_fit) action();
+    } catch (const OutOfMemoryError&) {
+      if (!row.naive) throw;
+      row.status = Status::does_not_fit;
+    }
+  }
+
+  /// Runs a row once, noting what that takes.
+  Results observe(Row& row) const {
+    std::string forward_kernel;
+    const Function noting = [&](const Tensors& inputs) {
+      Tensors outputs = function(row)(inputs);
+      forward_kernel = last_kernel();
+      if (row.backward) row.saved_bytes = Tape(outputs).saved_bytes();
+      return outputs;
+    };
+    device_.reset_peak_memory();
+    const std::int64_t live = device_.memory().live_bytes, launches = launch_count();
+    Results results = evaluate(noting, operands_, row.backward);
+    row.launches = launch_count() - launches;
+    row.peak_bytes = device_.memory().peak_bytes - live;
+    row.kernel = row.naive ? "primitives" : case_.kernel;
+    if (row.kernel.empty())
+      row.kernel =
+          forward_kernel == last_kernel() ? forward_kernel : forward_kernel.append(" + ").append(last_kernel());
+    return results;
+  }
+
+  void check() {
+    const RandomState start = random_state();  // every variant draws the same dropout
+    std::vector<Results> results(rows_.size());
+    for (std::size_t i = 0; i < rows_.size(); ++i) {
+      set_random_state(start);
+      attempt(rows_[i], [&] { results[i] = observe(rows_[i]); });
+    }
+    set_random_state(start);
+    const std::vector<double> found = errors(case_, operands_, results);
+
+    // The naive variant rounds after every step, so it is given more room. Where even it strays, the inputs are
+    // ill-conditioned, and the fused one may stray twice as far.
+    const double allowed = tolerance(rows_[0].dtype), allowed_naive = 10 * allowed;
+    for (std::size_t i = 0; i < rows_.size(); ++i) {
+      Row& row = rows_[i];
+      if (row.status == Status::does_not_fit) continue;
+      row.error = found[i];
+      double limit = row.naive ? allowed_naive : allowed;
+      if (i + 1 < rows_.size() && rows_[i + 1].naive && rows_[i + 1].status != Status::does_not_fit) {
+        row.difference = largest_difference(results[i], results[i + 1]);
+        if (found[i + 1] <= allowed_naive) limit = std::max(limit, 2 * found[i + 1]);
+      }
+      if (std::isnan(row.error) || row.error > limit) row.status = Status::wrong;
+    }
+  }
+
+  std::vector<Operands> rotation(bool backward) const {
+    const std::int64_t bytes = bytes_of(operands_.inputs) + (backward ? output_bytes_ : 0);
+    std::vector<Operands> sets(sets_to_rotate(device_, bytes));
+    for (Operands& set : sets) {
+      const bool first = &set == sets.data();
+      set.inputs = first ? operands_.inputs : case_.inputs();
+      if (!backward) continue;
+      // A loss is timed with a gradient of one, as in training.
+      for (const Tensor& dy : operands_.upstream)
+        set.upstream.push_back(dy.rank() == 0 ? ones({}, dy.options()) : first ? dy : dy.clone());
+    }
+    return sets;
+  }
+
+  void time(bool backward) {
+    if (backward && !rows_.back().backward) return;
+    const std::vector<Operands> sets = rotation(backward);
+    std::vector<std::pair<Row*, Timer>> timed;
+    for (Row& row : rows_)
+      if (row.backward == backward)
+        attempt(row, [&] {
+          const auto call = [&, &called = function(row)](std::size_t set) { evaluate(called, sets[set], backward); };
+          timed.emplace_back(&row, Timer(device_, sets.size(), call));
+        });
+    // The variants take turns, so that a drifting clock or load falls on both.
+    const auto unfinished = [&](const auto& entry) { return !entry.second.has_enough(options_.seconds); };
+    while (std::ranges::any_of(timed, unfinished))
+      for (auto& entry : timed)
+        if (unfinished(entry)) entry.second.sample();
+    for (auto& [row, timer] : timed) row->us = timer.microseconds();
+
+    if (timed.size() < 2) return;
+    Row& fused = *timed[0].first;
+    const Row& naive = *timed[1].first;
+    if (fused.status == Status::ok && naive.status == Status::ok)
+      fused.speedup = {naive.us.low / fused.us.high, naive.us.median / fused.us.median, naive.us.high / fused.us.low};
+  }
+
+  /// Rates count the least work that the op needs, against whichever ceiling is nearer.
+  void rate(Row& row) const {
+    const std::int64_t forward_bytes = bytes_of(operands_.inputs) + output_bytes_;
+    const std::int64_t gradient_bytes = bytes_of(leaves_of(operands_.inputs));
+    const std::int64_t bytes = row.backward ? 2 * forward_bytes + gradient_bytes : forward_bytes;
+    row.rate = static_cast<double>(bytes) / row.us.median * 1e-3;
+    row.ceiling = stream_gb_per_s(device_);
+    const double flops = case_.forward_flops + (row.backward ? case_.backward_flops : 0);
+    if (flops <= 0) return;
+    const double rate = flops / row.us.median * 1e-6, ceiling = matmul_tflop_per_s(device_, row.dtype);
+    if (rate / ceiling < row.rate / row.ceiling) return;
+    row.arithmetic_bound = true;
+    row.rate = rate;
+    row.ceiling = ceiling;
+  }
+
+  const Case& case_;
+  const Options& options_;
+  Device device_;
+  Operands operands_;
+  std::int64_t output_bytes_ = 0;
+  std::vector<Row> rows_;
+};
+
+}  // namespace
+
+std::vector<Row> run(const Case& compared, const Options& options) {
+  if (!compared.inputs || !compared.fused) throw ValueError("compare: a case needs its inputs and its fused function");
+  if (!std::isfinite(options.seconds) || options.seconds < 0)
+    throw ValueError("compare: seconds must be finite and not negative, but is " + std::to_string(options.seconds));
+  return Comparison(compared, options).run();
+}
+
+bool passed(const std::vector<Row>& rows) {
+  return std::ranges::none_of(rows, [](const Row& row) { return row.status == Status::wrong; });
+}
+
+}  // namespace retape::compare

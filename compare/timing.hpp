@@ -1,0 +1,33 @@
+#pragma once
+
+#include <retape/compare/compare.hpp>
+#include <retape/core/capture.hpp>
+
+namespace retape::compare::detail {
+
+/// Times a call by repeating it, on a GPU inside one graph.
+class Timer {
+ public:
+  /// `call` is given the number of the input set to use, which rotates.
+  Timer(Device device, std::size_t sets, const std::function<void(std::size_t)>& call);
+
+  void sample();
+  bool has_enough(double seconds) const;
+  Spread microseconds() const;
+
+ private:
+  Device device_;
+  std::size_t calls_;
+  CapturedStep step_;
+  std::vector<double> samples_;
+  double spent_ = 0;
+};
+
+/// How many input sets of this size it takes to keep the device's caches from serving them.
+std::size_t sets_to_rotate(Device device, std::int64_t bytes);
+
+// The device's ceilings, each measured when it is first asked for.
+double stream_gb_per_s(Device device);
+double matmul_tflop_per_s(Device device, DType dtype);
+
+}  // namespace retape::compare::detail
