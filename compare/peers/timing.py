@@ -1,0 +1,68 @@
+"""The timing method of compare/timing.cpp, for PyTorch."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+ROTATED_BYTES = 200_000_000
+MOST_SETS = 128
+SAMPLE_SECONDS = 1e-3
+MOST_CALLS = 256
+LONG_SAMPLE_SECONDS = 5e-3
+FEWEST_SAMPLES = 5
+
+
+def sets_to_rotate(on_gpu: bool, size: int) -> int:
+    return min(math.ceil(ROTATED_BYTES / max(size, 1)), MOST_SETS) if on_gpu else 1
+
+
+def seconds_of(on_gpu: bool, work: Callable[[], object]) -> float:
+    if not on_gpu:
+        began = time.perf_counter()
+        work()
+        return time.perf_counter() - began
+    start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    work()
+    stop.record()
+    stop.synchronize()
+    return float(start.elapsed_time(stop)) * 1e-3
+
+
+def repeated(on_gpu: bool, sets: int, calls: int, call: Callable[[int], object]) -> Callable[[], object]:
+    def step() -> None:
+        for i in range(calls):
+            call(i % sets)
+
+    if not on_gpu:
+        return step
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        step()
+    graph.replay()
+    replay: Callable[[], object] = graph.replay
+    return replay
+
+
+def microseconds(on_gpu: bool, sets: int, call: Callable[[int], object], seconds: float) -> float:
+    """The median time of `call`, which is given the number of an input set. On a GPU the stream must not be the
+    default one, which cannot be captured."""
+    for i in range(3):
+        call(i % sets)
+    # Python's overhead would inflate this estimate, so on a GPU it comes from a graph too.
+    one_call = max(seconds_of(on_gpu, repeated(on_gpu, sets, 1, call)), 1e-9)
+    calls = sets * math.ceil(min(SAMPLE_SECONDS / one_call, MOST_CALLS) / sets)
+    step = repeated(on_gpu, sets, calls, call)
+    samples: list[float] = []
+    spent = 0.0
+    while len(samples) < FEWEST_SAMPLES or spent < seconds:
+        # An untimed replay keeps the GPU busy while the timed one is being launched.
+        lead_in = on_gpu and (not samples or samples[-1] < LONG_SAMPLE_SECONDS)
+        if lead_in:
+            step()
+        samples.append(seconds_of(on_gpu, step))
+        spent += samples[-1] * (2 if lead_in else 1)
+    return statistics.median(samples) / calls * 1e6

@@ -1,0 +1,114 @@
+"""Runs one case on one peer."""
+
+import contextlib
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import timing
+import torch
+import torch._dynamo
+import torch._inductor.config
+import torch_ops
+from op_cases import COMPILED_PEERS, Case
+from torch import Tensor
+from torch_ops import Function
+
+LARGEST_CHECKED = 1 << 25  # scores in one group of heads
+
+
+def set_up(on_gpu: bool) -> None:
+    torch._inductor.config.compile_threads = 1
+    # Workers that share the GPU tune kernels badly. Their code is reused, their choices must not be.
+    torch._inductor.config.autotune_local_cache = False
+    if on_gpu:
+        torch.cuda.set_stream(torch.cuda.Stream())
+
+
+def prepare(case: Case, peer: str) -> Function:
+    function = torch_ops.function(case, peer)
+    if peer not in COMPILED_PEERS:
+        return function
+    # With a fresh start and a whole graph, nothing can fall back to eager mode unnoticed.
+    torch._dynamo.reset()
+    compiled: Function = torch.compile(function, dynamic=False, fullgraph=True)
+    return compiled
+
+
+def draw(case: Case, backward: bool) -> list[Tensor]:
+    return [x.requires_grad_(backward and x.is_floating_point()) for x in torch_ops.draw(case)]
+
+
+def forward(function: Function, inputs: list[Tensor]) -> list[Tensor]:
+    result = function(*inputs)
+    return list(result) if isinstance(result, tuple) else [result]
+
+
+def upstream_for(outputs: list[Tensor]) -> list[Tensor]:
+    """A loss is timed with a gradient of one, as in training."""
+    return [torch.randn(y.shape, dtype=y.dtype, device=y.device) if y.dim() else torch.ones_like(y) for y in outputs]
+
+
+def evaluate(function: Function, inputs: list[Tensor], upstream: list[Tensor]) -> list[Tensor]:
+    """The outputs and, given their gradients, those of the inputs."""
+    with torch.set_grad_enabled(bool(upstream)):
+        outputs = forward(function, inputs)
+    if not upstream:
+        return outputs
+    return [*outputs, *torch.autograd.grad(outputs, [x for x in inputs if x.requires_grad], upstream)]
+
+
+def operands(case: Case, function: Function, backward: bool) -> tuple[list[Tensor], list[Tensor]]:
+    inputs = draw(case, backward)
+    return inputs, upstream_for(forward(function, inputs)) if backward else []
+
+
+def attention_error(case: Case, function: Function, inputs: list[Tensor], upstream: list[Tensor]) -> float | None:
+    """The worst error against float64, on the first KV head of the first batch item."""
+    q, k = inputs[:2]
+    group = q.shape[1] // k.shape[1]
+    if case.settings.get("dropout") or group * q.shape[2] * k.shape[2] > LARGEST_CHECKED:
+        return None
+
+    def part(x: Tensor) -> Tensor:
+        return x.detach()[:1, : x.shape[1] // k.shape[1]].double().requires_grad_(x.requires_grad)
+
+    actual = evaluate(function, inputs, upstream)
+    expected = evaluate(torch_ops.function(case, "eager"), list(map(part, inputs)), list(map(part, upstream)))
+    errors = [(part(a) - e).norm() / e.norm() for a, e in zip(actual, expected, strict=True)]
+    return float(torch.stack(errors).max().detach())
+
+
+def measure(case: Case, peer: str, backward: bool, seconds: float) -> dict[str, float]:
+    function = prepare(case, peer)
+    inputs, upstream = operands(case, function, backward)
+    count = timing.sets_to_rotate(case.on_gpu, sum(x.nbytes for x in inputs + upstream))
+    sets = [(inputs, upstream)] + [(draw(case, backward), [dy.clone() for dy in upstream]) for _ in range(count - 1)]
+    result = {}
+    if case.op == "attention" and (case.dtype == "f32" or peer == "flex"):
+        error = attention_error(case, function, inputs, upstream)
+        if error is not None:
+            result["error"] = error
+    result["us"] = timing.microseconds(case.on_gpu, count, lambda i: evaluate(function, *sets[i]), seconds)
+    return result
+
+
+def compile_once(job: tuple[Case, str, bool]) -> None:
+    case, peer, backward = job
+    # Whatever fails here fails again, and is reported, when it is measured.
+    with contextlib.suppress(Exception):
+        function = prepare(case, peer)
+        evaluate(function, *operands(case, function, backward))
+        if case.on_gpu:
+            torch.cuda.empty_cache()
+
+
+def fill_compile_cache(jobs: list[tuple[Case, str, bool]], workers: int) -> None:
+    """Compiles in parallel processes, so that the measuring one finds everything on disk."""
+    jobs = sorted((job for job in jobs if job[1] in COMPILED_PEERS), key=lambda job: (job[1] != "flex", not job[2]))
+    workers = min(workers, len(jobs))
+    if workers < 2:
+        return
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(workers, context, set_up, (jobs[0][0].on_gpu,)) as pool:
+        for job in jobs:
+            pool.submit(compile_once, job)
