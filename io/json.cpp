@@ -51,24 +51,22 @@ class Inspector final : public Json::json_sax_t {
   std::size_t values_ = 0;
 };
 
-}  // namespace
-
-Json parse_json(const Path& path, std::string_view text) {
+void check_json(const Path& path, std::string_view text) {
   // The parser would take a zero byte for the end, and ignore what follows.
   if (text.find('\0') != std::string_view::npos) fail_file(path, "invalid JSON: it holds a zero byte");
   Inspector inspector(path);
   Json::sax_parse(text, &inspector);
-  Json json = Json::parse(text);
-  if (!json.is_object()) fail_file(path, "the JSON is of type {}, not an object", json.type_name());
-  return json;
+  if (text[text.find_last_not_of(" \t\r\n")] != '}') fail_file(path, "the JSON is not an object");
 }
 
-Json read_json(const Path& path) {
-  const InputFile file(path);
-  if (file.size() > kMaxJsonBytes) fail_file(path, "it has {} bytes; the limit is {}", file.size(), kMaxJsonBytes);
-  refuse_known_format(path, file.read_up_to(0, 32));
-  return parse_json(path, io::read_text(path));
+}  // namespace
+
+Json parse_json(const Path& path, std::string_view text) {
+  check_json(path, text);
+  return Json::parse(text);
 }
+
+Json read_json(const Path& path) { return Json::parse(io::read_json_text(path)); }
 
 const Json& member(const Json& object, const std::string& key) {
   static const Json kMissing;
@@ -77,3 +75,14 @@ const Json& member(const Json& object, const std::string& key) {
 }
 
 }  // namespace retape::detail
+
+std::string retape::io::read_json_text(const std::filesystem::path& path) {
+  const detail::InputFile file(path);
+  if (file.size() > detail::kMaxJsonBytes) {
+    detail::fail_file(path, "it has {} bytes; the limit is {}", file.size(), detail::kMaxJsonBytes);
+  }
+  detail::refuse_known_format(path, file.read_up_to(0, 32));
+  std::string text = read_text(path);
+  detail::check_json(path, text);
+  return text;
+}

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <charconv>
-#include <retape/core/raw.hpp>
 #include <retape/io/arrays.hpp>
 #include <retape/io/elements.hpp>
 #include <vector>
@@ -104,10 +103,15 @@ class HeaderParser {
   std::string_view rest_;
 };
 
-Shape reversed(const Shape& shape) {
-  Shape result;
-  for (const std::int64_t size : shape) result.insert(0, size);
-  return result;
+/// Copies elements that are stored with the first index varying fastest.
+void to_row_major(char* destination, std::string_view stored, const Shape& shape, std::size_t element_bytes) {
+  const Shape strides = detail::contiguous_strides(shape);
+  for (std::size_t from = 0; from < stored.size(); from += element_bytes) {
+    auto rest = static_cast<std::int64_t>(from / element_bytes);
+    std::int64_t to = 0;
+    for (int axis = 0; axis < shape.rank(); rest /= shape[axis++]) to += rest % shape[axis] * strides[axis];
+    stored.copy(destination + (static_cast<std::size_t>(to) * element_bytes), element_bytes, from);
+  }
 }
 
 }  // namespace
@@ -137,10 +141,10 @@ Tensor read_npy(const std::filesystem::path& path) {
     fail_file(path, "it is truncated: shape {} needs {} bytes, and it holds {}", shape, needed,
               file.size() - data_start);
   }
-  Tensor x = detail::read_elements(shape, header.type,
-                                   [&](void* data, std::size_t bytes) { file.read(data_start, data, bytes); });
-  if (!header.fortran_order) return x;
-  return detail::raw_contiguous(detail::alias(x, shape, reversed(detail::contiguous_strides(reversed(shape))), 0));
+  return detail::read_elements(shape, header.type, [&](void* data, std::size_t bytes) {
+    if (!header.fortran_order) return file.read(data_start, data, bytes);
+    to_row_major(static_cast<char*>(data), file.read_up_to(data_start, bytes), shape, header.type.bytes);
+  });
 }
 
 void write_npy(const std::filesystem::path& path, const Tensor& x) {

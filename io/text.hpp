@@ -11,6 +11,10 @@ namespace retape::io {
 /// Reads UTF-8, and UTF-16 or UTF-32 with a mark. Anything else throws FileError, naming the likely encoding.
 std::string read_text(const std::filesystem::path& path);
 
+/// The text of a JSON file, for the parser of your choice: checked to be one object, within the limits on size and
+/// nesting, in which no key is repeated.
+std::string read_json_text(const std::filesystem::path& path);
+
 struct CorpusOptions {
   /// Which files of a folder to read, such as ".cpp"; all of them if empty.
   std::vector<std::string> extensions{};
