@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <retape/nn/module.hpp>
+#include <retape/ops/norm.hpp>
 #include <string_view>
 
 namespace retape::nn {
@@ -47,6 +48,8 @@ class LayerNorm : public Module {
  public:
   LayerNorm(Module* parent, std::string_view name, std::int64_t width, const LayerNormOptions& options = {});
   Tensor operator()(const Tensor& x) const;
+  /// The norm of x + residual, and that sum, in one pass.
+  AddNormResult operator()(const Tensor& x, const Tensor& residual) const;
 
   const Tensor weight;
   const Tensor bias;
@@ -61,6 +64,8 @@ class RMSNorm : public Module {
  public:
   RMSNorm(Module* parent, std::string_view name, std::int64_t width, const RMSNormOptions& options = {});
   Tensor operator()(const Tensor& x) const;
+  /// The norm of x + residual, and that sum, in one pass.
+  AddNormResult operator()(const Tensor& x, const Tensor& residual) const;
 
   const Tensor weight;
   const double eps;

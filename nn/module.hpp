@@ -102,7 +102,7 @@ class Module {
   void convert(const std::function<TensorOptions(const Member&)>& target);
 
   Module* parent_ = nullptr;
-  std::string_view path_;
+  std::string path_;
   ModuleOptions options_;
   bool training_ = true;
   std::vector<Member> members_;

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <retape/nn/module.hpp>
@@ -17,7 +19,7 @@ struct Schedule {
 };
 
 struct ParameterGroup {
-  std::vector<Parameter> parameters;
+  std::vector<Parameter> parameters{};
   /// Multiplies the optimizer's scheduled rate.
   double lr_scale = 1;
   /// Replaces the optimizer's.
@@ -67,6 +69,10 @@ class Optimizer {
   Optimizer(const std::vector<ParameterGroup>& groups, const Settings& settings);
 
  private:
+  friend std::map<std::string, std::string> load_checkpoint(const std::filesystem::path&, Module&, Optimizer&);
+  /// Calls `load_other` once the state is known to fit, so that both load or neither does.
+  void load_together(const StateDict& state, const std::function<void()>& load_other);
+
   struct State;
   std::unique_ptr<State> state_;
 };

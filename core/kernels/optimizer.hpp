@@ -21,6 +21,16 @@ struct OptimizerTensor {
   DType dtype = f32;
   double lr_scale = 1;
   double weight_decay = 0;
+
+  /// At most `count` elements, from `begin` on.
+  RETAPE_HOST_DEVICE OptimizerTensor piece(std::int64_t begin, std::int64_t count) const {
+    const auto moved = [begin](void* array, DType type) -> void* {
+      return array == nullptr ? nullptr : static_cast<char*>(array) + begin * static_cast<std::int64_t>(size_of(type));
+    };
+    const DType wide = accumulator_dtype(dtype);
+    return {moved(weight, dtype), moved(grad, dtype), moved(master, wide), moved(first_moment, wide), moved(second_moment, wide),
+            size - begin < count ? size - begin : count, dtype, lr_scale, weight_decay};
+  }
 };
 
 /// What stays the same from step to step.
@@ -102,15 +112,17 @@ struct Update {
         second_correction(static_cast<T>(counters.second_correction)),
         decay(static_cast<T>(adam ? counters.lr * lr_scale * weight_decay : weight_decay)) {}
 
-  RETAPE_HOST_DEVICE void operator()(T& weight, T grad, T& first, T& second) const {
-    grad *= grad_factor;
+  /// V is T, or a vector of them.
+  template <class V, class Sqrt>
+  RETAPE_HOST_DEVICE void operator()(V& weight, V grad, V& first, V& second, const Sqrt& root) const {
+    grad = grad * V(grad_factor);
     if (adam) {
-      first = beta1 * first + rest1 * grad;
-      second = beta2 * second + rest2 * grad * grad;
-      weight -= decay * weight + step_size * first / (std::sqrt(second) * second_correction + eps);
+      first = V(beta1) * first + V(rest1) * grad;
+      second = V(beta2) * second + V(rest2) * grad * grad;
+      weight = weight - (V(decay) * weight + V(step_size) * first / (root(second) * V(second_correction) + V(eps)));
     } else {
-      first = beta1 * first + grad + decay * weight;
-      weight -= step_size * first;
+      first = V(beta1) * first + grad + V(decay) * weight;
+      weight = weight - V(step_size) * first;
     }
   }
 };

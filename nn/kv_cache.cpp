@@ -1,0 +1,71 @@
+#include <algorithm>
+#include <retape/autograd/record.hpp>
+#include <retape/core/check.hpp>
+#include <retape/core/raw.hpp>
+#include <retape/nn/kv_cache.hpp>
+#include <retape/ops/ops.hpp>
+
+namespace retape::nn {
+
+using detail::fail;
+
+KVCache::KVCache(const KVCacheOptions& options) {
+  const detail::OpScope scope("KVCache");
+  const Shape shape{options.batch_size, options.heads, options.capacity, options.head_size};
+  if (options.layers < 1 || std::ranges::min(shape) < 1)
+    fail<ValueError>("{} layers of {} were asked for, but every size must be positive", options.layers, shape);
+  for (std::int64_t layer = 0; layer < options.layers; ++layer)
+    entries_.push_back({zeros(shape, {options.dtype, options.device}), zeros(shape, {options.dtype, options.device})});
+  awaited_.resize(entries_.size());
+  length_ = zeros({1}, {i64, options.device});
+}
+
+Tensor KVCache::advance(std::int64_t count) {
+  const detail::OpScope scope("KVCache::advance");
+  const std::int64_t capacity = entries_.front().keys.size(2);
+  if (count < 1) fail<ValueError>("count is {}, but must be positive", count);
+  if (count > capacity) fail<IndexError>("{} positions exceed the capacity of {}", count, capacity);
+  positions_ = count == 1 ? length_.clone() : arange(count, {.device = length_.device()}) + length_;
+  length_.add_(count);
+  awaited_.assign(entries_.size(), true);
+  return positions_;
+}
+
+KVCache::Entry KVCache::append(std::int64_t layer, const Tensor& k, const Tensor& v) {
+  const detail::OpScope scope("KVCache::append");
+  if (layer < 0 || layer >= std::ssize(entries_)) fail<IndexError>("no layer {} among {}", layer, entries_.size());
+  if (!awaited_[layer]) fail<ValueError>("layer {} must append once after each advance()", layer);
+  if (needs_grad(k) || needs_grad(v)) fail<AutogradError>("the cache keeps no gradients; use it under NoGrad");
+  const Entry& entry = entries_[layer];
+  Shape shape = entry.keys.shape();
+  shape[2] = positions_.numel();
+  if (k.shape() != shape) fail<ShapeError>("k is {}, but the cache expects {}", k.shape(), shape);
+  detail::check_same_shape("k", k, "v", v);
+  detail::check_alike("k", k, "v", v);
+  detail::check_alike("k", k, "the cache", entry.keys);
+
+  // Unused slots hold zeros, so adding to them stores.
+  const detail::View index = detail::view(positions_.unsqueeze(1), shape);
+  for (const auto& [slots, added] : {std::pair{entry.keys, k}, {entry.values, v}}) {
+    detail::mark_written(slots);
+    detail::primitives(slots).scatter_add(detail::view(slots), detail::view(added), index, 2);
+  }
+  awaited_[layer] = false;
+  return entry;
+}
+
+Tensor KVCache::query_start() const {
+  if (!positions_.defined()) fail<ValueError>("KVCache::query_start: call advance() first");
+  return positions_.slice(0, 0, 1).expand({entries_.front().keys.size(0)});
+}
+
+void KVCache::reset() {
+  for (const auto& [keys, values] : entries_) {
+    keys.fill_(0);
+    values.fill_(0);
+  }
+  length_.fill_(0);
+  awaited_.assign(entries_.size(), false);
+}
+
+}  // namespace retape::nn

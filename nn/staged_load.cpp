@@ -1,0 +1,77 @@
+#include <cstring>
+#include <retape/core/check.hpp>
+#include <retape/core/raw.hpp>
+#include <retape/nn/staged_load.hpp>
+#include <set>
+#include <unordered_map>
+
+namespace retape::detail {
+namespace {
+
+/// "a, b, c and 12 more"
+std::string some_of(const std::vector<std::string>& names) {
+  constexpr std::size_t kShown = 3;
+  std::string text;
+  for (std::size_t i = 0; i < std::min(names.size(), kShown); ++i) text += (i > 0 ? ", " : "") + names[i];
+  return names.size() > kShown ? fmt::format("{} and {} more", text, names.size() - kShown) : text;
+}
+
+bool same_bits(const Tensor& a, const Tensor& b) {
+  const Tensor first = raw_clone(a, {.dtype = a.dtype()}), second = raw_clone(b, {.dtype = a.dtype()});
+  return std::memcmp(view(first).data, view(second).data, first.numel() * size_of(first.dtype())) == 0;
+}
+
+/// In a form that can be copied to the target without allocating.
+Tensor prepared(const nn::Parameter& target, const Tensor& source, bool is_overwritten) {
+  if (source.shape() != target.shape())
+    fail<ShapeError>("{} is {}, but the one to load is {}", target.name, target.shape(), source.shape());
+  if (is_floating(source.dtype()) != is_floating(target.dtype()))
+    fail<DTypeError>("{} is {}, but the one to load is {}", target.name, target.dtype(), source.dtype());
+  const bool ready = source.dtype() == target.dtype() && source.is_contiguous() && !is_overwritten &&
+                     (source.device() == target.device() || !source.device().is_gpu());
+  return ready ? source : raw_clone(source, {.dtype = target.dtype()});
+}
+
+}  // namespace
+
+void StagedLoad::stage(const std::vector<nn::Parameter>& targets, const nn::StateDict& state,
+                       const nn::LoadOptions& options) {
+  forbid_in_capture("loading would not repeat");
+  std::set<std::string> names;
+  std::set<const Storage*> overwritten;
+  for (const nn::Parameter& target : targets) {
+    names.insert(target.name);
+    overwritten.insert(target.state().storage.get());
+  }
+
+  std::unordered_map<const TensorState*, nn::Parameter> sources;
+  for (const nn::Parameter& target : targets) {
+    const auto found = state.find(target.name);
+    if (found == state.end()) continue;
+    const Tensor source = prepared(target, found->second, overwritten.contains(found->second.state().storage.get()));
+    const auto [first, is_first] = sources.try_emplace(&target.state(), source, target.name);
+    if (is_first) copies_.emplace_back(target, source);
+    else if (!same_bits(first->second, source))
+      fail<ValueError>("{} and {} are tied, but the ones to load differ", first->second.name, target.name);
+  }
+  if (!options.strict) return;
+
+  std::vector<std::string> missing, unexpected;
+  for (const nn::Parameter& target : targets)
+    if (!sources.contains(&target.state())) missing.push_back(target.name);
+  for (const auto& [name, tensor] : state)
+    if (!names.contains(name)) unexpected.push_back(name);
+  if (!missing.empty() && !unexpected.empty())
+    fail<ValueError>("missing {}; unexpected {}", some_of(missing), some_of(unexpected));
+  if (!missing.empty()) fail<ValueError>("missing {}", some_of(missing));
+  if (!unexpected.empty()) fail<ValueError>("unexpected {}", some_of(unexpected));
+}
+
+void StagedLoad::commit() const {
+  for (const auto& [target, source] : copies_) {
+    raw_copy(target, source);
+    mark_written(target);
+  }
+}
+
+}  // namespace retape::detail
