@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <retape/core/tensor.hpp>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace gpt {
+
+/// One token for each Unicode character of a text, in order.
+class Vocabulary {
+ public:
+  explicit Vocabulary(std::string_view text);
+
+  std::int64_t size() const { return std::ssize(characters_); }
+  /// All the characters, from which the same vocabulary can be built again.
+  std::string characters() const;
+  /// Throws, naming the character, if the vocabulary lacks one.
+  std::vector<std::int32_t> encode(std::string_view text) const;
+  std::string decode(std::int64_t id) const;
+
+ private:
+  std::u32string characters_;
+};
+
+struct Text {
+  Vocabulary vocabulary;
+  retape::Tensor training;
+  retape::Tensor validation;  // the last tenth
+  std::string fingerprint;
+};
+
+/// Reads a file or a folder, or for an empty path retape's own source. Training must get a window beyond `context`.
+Text load_text(const std::string& path, std::int64_t context);
+
+}  // namespace gpt
