@@ -164,7 +164,8 @@ Optimizer::Optimizer(const std::vector<ParameterGroup>& groups, const Settings& 
   }
   if (slots.empty()) fail<ValueError>("there are no parameters");
 
-  const OptimizerCounters first{.base_lr = settings.lr, .loss_scale = settings.rule.scales_loss ? settings.loss_scale : 1};
+  const OptimizerCounters first{.base_lr = settings.lr,
+                                .loss_scale = settings.rule.scales_loss ? settings.loss_scale : 1};
   state_->counters = detail::raw_clone(detail::from_host(&first, kCounters, {kCounters}, f64),
                                        {f64, slots.front().parameter.device()});
   for (const Slot& slot : slots) state_->check_unmoved(slot);
@@ -212,7 +213,8 @@ void Optimizer::step() {
                        slot->weight_decay});
   }
   const Tensor& counters = state_->counters;
-  detail::backend(counters).optimizer().step(tensors, settings.rule, static_cast<OptimizerCounters*>(written(counters)));
+  detail::backend(counters).optimizer().step(tensors, settings.rule,
+                                             static_cast<OptimizerCounters*>(written(counters)));
 }
 
 Tensor Optimizer::scaled(const Tensor& loss) const {
@@ -247,7 +249,9 @@ StateDict Optimizer::state_dict() const {
   return state;
 }
 
-void Optimizer::load_state_dict(const StateDict& state) { load_together(state, [] {}); }
+void Optimizer::load_state_dict(const StateDict& state) {
+  load_together(state, [] {});
+}
 
 void Optimizer::load_together(const StateDict& state, const std::function<void()>& load_other) {
   const detail::OpScope scope("load_state_dict");

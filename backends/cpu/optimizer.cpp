@@ -26,13 +26,6 @@ double sum_of_squares(const T* grad, std::int64_t size) {
   return sum_lanes(even + odd);
 }
 
-struct Root {
-  template <class P>
-  HWY_INLINE P operator()(const P& x) const {
-    return P::sqrt(x);
-  }
-};
-
 template <class T>
 HWY_FLATTEN void update(const OptimizerTensor piece, const Update<Accumulator<T>> rule) {
   using A = Accumulator<T>;
@@ -51,7 +44,8 @@ HWY_FLATTEN void update(const OptimizerTensor piece, const Update<Accumulator<T>
     }
     if (firsts != nullptr) first.v = load(firsts + i, left);
     if (seconds != nullptr) second.v = load(seconds + i, left);
-    rule(weight, Pack<A>(load(static_cast<const T*>(piece.grad) + i, left)), first, second, Root{});
+    rule.template apply<Pack<A>, Pack<A>>(weight, Pack<A>(load(static_cast<const T*>(piece.grad) + i, left)), first,
+                                          second);
     store(weights + i, weight.v, left);
     if constexpr (sizeof(T) == 2) store(masters + i, weight.v, left);
     if (firsts != nullptr) store(firsts + i, first.v, left);
@@ -68,9 +62,8 @@ double piece_sum_of_squares(const OptimizerTensor& piece) {
 }
 
 void update_piece(const OptimizerTensor& piece, const OptimizerRule& rule, const OptimizerCounters& counters) {
-  with_floating_type(piece.dtype, [&]<class T>(T) {
-    update<T>(piece, {rule, counters, piece.lr_scale, piece.weight_decay});
-  });
+  with_floating_type(piece.dtype,
+                     [&]<class T>(T) { update<T>(piece, {rule, counters, piece.lr_scale, piece.weight_decay}); });
 }
 
 }  // namespace retape::detail::cpu::HWY_NAMESPACE

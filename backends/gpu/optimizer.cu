@@ -114,11 +114,6 @@ __global__ void __launch_bounds__(kThreads)
   *counters = advanced;
 }
 
-struct Root {
-  __device__ __forceinline__ float operator()(float x) const { return sqrtf(x); }
-  __device__ __forceinline__ double operator()(double x) const { return sqrt(x); }
-};
-
 template <class T, int kWidth>
 __device__ __forceinline__ void update_elements(const OptimizerTensor& piece, int i, const Update<float>& update) {
   auto* const masters = static_cast<float*>(piece.master);
@@ -132,7 +127,7 @@ __device__ __forceinline__ void update_elements(const OptimizerTensor& piece, in
 #pragma unroll
   for (int j = 0; j < kWidth; ++j) {
     if (sizeof(T) == 2 && to_float(from_float<T>(master[j])) == weight[j]) weight[j] = master[j];
-    update(weight[j], grad[j], first[j], second[j], Root{});
+    update.apply(weight[j], grad[j], first[j], second[j]);
   }
   store_floats(static_cast<T*>(piece.weight) + i, weight);
   if constexpr (sizeof(T) == 2) store_floats(masters + i, weight);
@@ -156,7 +151,7 @@ __device__ __forceinline__ void update_f64_piece(const OptimizerTensor& piece, c
     auto* const firsts = static_cast<double*>(piece.first_moment);
     auto* const seconds = static_cast<double*>(piece.second_moment);
     double first = firsts != nullptr ? firsts[i] : 0, second = seconds != nullptr ? seconds[i] : 0;
-    update(static_cast<double*>(piece.weight)[i], static_cast<const double*>(piece.grad)[i], first, second, Root{});
+    update.apply(static_cast<double*>(piece.weight)[i], static_cast<const double*>(piece.grad)[i], first, second);
     if (firsts != nullptr) firsts[i] = first;
     if (seconds != nullptr) seconds[i] = second;
   }

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <numbers>
+#include <retape/core/kernels/formulas.hpp>
 #include <retape/core/kernels/view.hpp>
 #include <span>
 
@@ -28,8 +29,15 @@ struct OptimizerTensor {
       return array == nullptr ? nullptr : static_cast<char*>(array) + begin * static_cast<std::int64_t>(size_of(type));
     };
     const DType wide = accumulator_dtype(dtype);
-    return {moved(weight, dtype), moved(grad, dtype), moved(master, wide), moved(first_moment, wide), moved(second_moment, wide),
-            size - begin < count ? size - begin : count, dtype, lr_scale, weight_decay};
+    return {moved(weight, dtype),
+            moved(grad, dtype),
+            moved(master, wide),
+            moved(first_moment, wide),
+            moved(second_moment, wide),
+            size - begin < count ? size - begin : count,
+            dtype,
+            lr_scale,
+            weight_decay};
   }
 };
 
@@ -112,14 +120,14 @@ struct Update {
         second_correction(static_cast<T>(counters.second_correction)),
         decay(static_cast<T>(adam ? counters.lr * lr_scale * weight_decay : weight_decay)) {}
 
-  /// V is T, or a vector of them.
-  template <class V, class Sqrt>
-  RETAPE_HOST_DEVICE void operator()(V& weight, V grad, V& first, V& second, const Sqrt& root) const {
-    grad = grad * V(grad_factor);
+  /// V is T or a vector of them, and M is as in formulas.hpp.
+  template <class V, class M = StandardMath<V>>
+  RETAPE_FORMULA void apply(V& weight, const V& raw_grad, V& first, V& second) const {
+    const V grad = raw_grad * V(grad_factor);
     if (adam) {
       first = V(beta1) * first + V(rest1) * grad;
       second = V(beta2) * second + V(rest2) * grad * grad;
-      weight = weight - (V(decay) * weight + V(step_size) * first / (root(second) * V(second_correction) + V(eps)));
+      weight = weight - (V(decay) * weight + V(step_size) * first / (M::sqrt(second) * V(second_correction) + V(eps)));
     } else {
       first = V(beta1) * first + grad + V(decay) * weight;
       weight = weight - V(step_size) * first;

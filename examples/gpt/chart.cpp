@@ -43,7 +43,8 @@ std::vector<Point> thinned(const std::vector<Point>& points) {
   return means;
 }
 
-std::string label(double x, double y, std::string_view anchor, std::string_view text, std::string_view colour = "#444") {
+std::string label(double x, double y, std::string_view anchor, std::string_view text,
+                  std::string_view colour = "#444") {
   return fmt::format("<text x='{:.1f}' y='{:.1f}' text-anchor='{}' fill='{}'>{}</text>\n", x, y, anchor, colour, text);
 }
 
@@ -69,7 +70,8 @@ std::string loss_chart(const std::vector<Point>& training, const std::vector<Poi
   svg += label(kLeft, 24, "start", "loss, in nats a character") + label((kLeft + kRight) / 2, 392, "middle", "step");
 
   const auto draw = [&](const std::vector<Point>& points, std::string_view name, std::string_view colour, double at) {
-    svg += label(at, 24, "end", name, colour) + fmt::format("<polyline fill='none' stroke='{}' stroke-width='1.5' points='", colour);
+    svg += label(at, 24, "end", name, colour) +
+           fmt::format("<polyline fill='none' stroke='{}' stroke-width='1.5' points='", colour);
     for (const Point& point : thinned(points)) svg += fmt::format("{:.1f},{:.1f} ", x(point.step), y(point.loss));
     svg += "'/>\n";
   };

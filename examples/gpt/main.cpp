@@ -22,20 +22,28 @@ void add_train_options(CLI::App& app, gpt::TrainOptions& options) {
       ->capture_default_str();
   app.add_option("--steps", options.steps, "The total, also when resuming; the preset's by default")->check(positive);
   app.add_option("--max-seconds", options.max_seconds, "Stop early after this long")->check(between(0, kMost));
-  app.add_option("--seed", options.seed, "For weights, batches and dropout")->check(between(0, kMost))->capture_default_str();
+  app.add_option("--seed", options.seed, "For weights, batches and dropout")
+      ->check(between(0, kMost))
+      ->capture_default_str();
   examples::add_device_option(app, options.device);
   app.add_option("--dtype", options.dtype, "f32 on the CPU and bf16 on a GPU by default")
       ->check(CLI::IsMember({"f32", "bf16", "f16"}));
   app.add_option("--lr", options.lr, "The highest learning rate")->check(between(0, 1e38));
-  app.add_option("--decay-steps", options.decay_steps, "When the rate has fallen to a tenth; the preset's steps by default")
+  app.add_option("--decay-steps", options.decay_steps,
+                 "When the rate has fallen to a tenth; the preset's steps by default")
       ->check(positive);
   app.add_option("--batch-size", options.batch_size, "Windows in a step, over all ranks")->check(size);
   app.add_option("--accumulate", options.accumulate, "Take each batch in this many parts, to save memory")->check(size);
   app.add_option("--dropout", options.dropout, "The share that is dropped")->check(between(0, 0.99));
   app.add_option("--vocab-size", options.vocab_size, "Pad the vocabulary to this size")->check(size);
-  app.add_option("--eval-every", options.eval_every, "Steps between validations")->check(positive)->capture_default_str();
+  app.add_option("--eval-every", options.eval_every, "Steps between validations")
+      ->check(positive)
+      ->capture_default_str();
   CLI::Option* out = app.add_option("--out", options.out, "A folder for the checkpoint, the log and the loss chart");
-  app.add_option("--save-every", options.save_every, "Steps between checkpoints")->check(positive)->capture_default_str()->needs(out);
+  app.add_option("--save-every", options.save_every, "Steps between checkpoints")
+      ->check(positive)
+      ->capture_default_str()
+      ->needs(out);
   CLI::Option* resume = app.add_flag("--resume", options.resume, "Go on from the checkpoint in --out")->needs(out);
   app.add_flag("--overwrite", options.overwrite, "Replace an earlier run in --out")->needs(out)->excludes(resume);
   app.add_option("--json", options.json, "Write the results to this file");
@@ -47,7 +55,9 @@ void add_train_options(CLI::App& app, gpt::TrainOptions& options) {
 void add_sample_options(CLI::App& app, gpt::SampleOptions& options) {
   app.add_option("--model", options.model, "The folder that `train --out` wrote")->required();
   app.add_option("--prompt", options.prompt, "The text to continue");
-  app.add_option("--tokens", options.tokens, "How many characters to add")->check(between(0, kMost))->capture_default_str();
+  app.add_option("--tokens", options.tokens, "How many characters to add")
+      ->check(between(0, kMost))
+      ->capture_default_str();
   app.add_option("--temperature", options.temperature, "0 always takes the likeliest character")
       ->check(between(0, kMost))
       ->capture_default_str();

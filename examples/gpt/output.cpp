@@ -49,8 +49,8 @@ Output::Output(const TrainOptions& options, nn::Notes identity) : folder_(option
   } else if (!options.overwrite) {
     for (const char* name : {kCheckpointFile, kLogFile, kChartFile})
       if (fs::exists(folder_ / name))
-        throw rt::FileError(fmt::format("{} exists; pass --resume or --overwrite, or choose another --out",
-                                        (folder_ / name).string()));
+        throw rt::FileError(
+            fmt::format("{} exists; pass --resume or --overwrite, or choose another --out", (folder_ / name).string()));
   }
   std::error_code error;
   fs::create_directories(folder_, error);
@@ -79,7 +79,8 @@ void Output::log(const LogRow& row) const {
                       row.val_loss ? fmt::format("{:.6f}", *row.val_loss) : "", row.lr, row.grad_norm, row.ms_per_step);
   file.close();
   if (!file)
-    throw rt::FileError(fmt::format("cannot write {}: {}", (folder_ / kLogFile).string(), std::generic_category().message(errno)));
+    throw rt::FileError(
+        fmt::format("cannot write {}: {}", (folder_ / kLogFile).string(), std::generic_category().message(errno)));
 }
 
 void Output::save(const Model& model, const nn::Optimizer& optimizer, const Position& position) const {

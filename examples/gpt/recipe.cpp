@@ -11,12 +11,21 @@ namespace {
 Recipe preset(const std::string& name) {
   if (name == "tiny")
     return {.model = {.layers = 4, .heads = 4, .width = 128, .context = 64},
-            .batch_size = 12, .lr = 1e-3, .beta2 = 0.99, .decay_steps = 2000};
+            .batch_size = 12,
+            .lr = 1e-3,
+            .beta2 = 0.99,
+            .decay_steps = 2000};
   if (name == "char")
     return {.model = {.layers = 6, .heads = 6, .width = 384, .context = 256, .dropout = 0.2},
-            .batch_size = 64, .lr = 1e-3, .beta2 = 0.99, .decay_steps = 5000};
+            .batch_size = 64,
+            .lr = 1e-3,
+            .beta2 = 0.99,
+            .decay_steps = 5000};
   return {.model = {.layers = 12, .heads = 12, .width = 768, .context = 1024, .vocab_size = 50304},
-          .batch_size = 16, .lr = 6e-4, .beta2 = 0.95, .decay_steps = 5000};
+          .batch_size = 16,
+          .lr = 6e-4,
+          .beta2 = 0.95,
+          .decay_steps = 5000};
 }
 
 }  // namespace
@@ -32,10 +41,18 @@ nn::AdamWOptions Recipe::optimizer() const {
 
 nn::Notes Recipe::notes() const {
   const auto text = [](auto value) { return fmt::format("{}", value); };
-  return {{"layers", text(model.layers)}, {"heads", text(model.heads)}, {"width", text(model.width)},
-          {"context", text(model.context)}, {"vocab_size", text(model.vocab_size)}, {"dropout", text(model.dropout)},
-          {"batch_size", text(batch_size)}, {"lr", text(lr)}, {"beta2", text(beta2)},
-          {"decay_steps", text(decay_steps)}, {"seed", text(seed)}, {"dtype", text(rt::to_string(dtype))}};
+  return {{"layers", text(model.layers)},
+          {"heads", text(model.heads)},
+          {"width", text(model.width)},
+          {"context", text(model.context)},
+          {"vocab_size", text(model.vocab_size)},
+          {"dropout", text(model.dropout)},
+          {"batch_size", text(batch_size)},
+          {"lr", text(lr)},
+          {"beta2", text(beta2)},
+          {"decay_steps", text(decay_steps)},
+          {"seed", text(seed)},
+          {"dtype", text(rt::to_string(dtype))}};
 }
 
 Recipe make_recipe(const TrainOptions& options, rt::Device device) {
@@ -62,15 +79,19 @@ double read_number(const nn::Notes& notes, const std::string& key, double low, d
   double value = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
   if (error == std::errc{} && end == text.data() + text.size() && value >= low && value <= high) return value;
-  throw rt::FileError(fmt::format("the checkpoint's {} is '{:.40}', not a number from {:g} to {:g}", key, text, low, high));
+  throw rt::FileError(
+      fmt::format("the checkpoint's {} is '{:.40}', not a number from {:g} to {:g}", key, text, low, high));
 }
 
 Config read_config(const nn::Notes& notes) {
   const auto size = [&](const std::string& key, double most) {
     return static_cast<std::int64_t>(read_number(notes, key, 1, most));
   };
-  return {.layers = size("layers", 1e3), .heads = size("heads", 1e4), .width = size("width", 1e5),
-          .context = size("context", 1e7), .vocab_size = size("vocab_size", 1e9)};
+  return {.layers = size("layers", 1e3),
+          .heads = size("heads", 1e4),
+          .width = size("width", 1e5),
+          .context = size("context", 1e7),
+          .vocab_size = size("vocab_size", 1e9)};
 }
 
 }  // namespace gpt

@@ -31,7 +31,8 @@ double evaluate(Model& model, const Tensor& tokens, std::int64_t batch_size) {
 
 void check_finite(bool is_finite, std::string_view what, std::int64_t step) {
   if (!is_finite)
-    throw rt::ValueError(fmt::format("{} is not finite by step {}, so training stops and saves nothing more; try a lower --lr", what, step));
+    throw rt::ValueError(fmt::format(
+        "{} is not finite by step {}, so training stops and saves nothing more; try a lower --lr", what, step));
 }
 
 /// The host waits for the device only at the end of a stretch of steps, to read the loss and the clock.
@@ -58,7 +59,8 @@ void train(const TrainOptions& options) {
   recipe.model.vocab_size = std::max(recipe.model.vocab_size, text.vocabulary.size());
   const std::int64_t steps = options.steps.value_or(recipe.decay_steps), context = recipe.model.context;
   if (recipe.batch_size % options.accumulate != 0)
-    throw rt::ValueError(fmt::format("a batch of {} does not divide into {} parts", recipe.batch_size, options.accumulate));
+    throw rt::ValueError(
+        fmt::format("a batch of {} does not divide into {} parts", recipe.batch_size, options.accumulate));
   const std::int64_t part_size = recipe.batch_size / options.accumulate;
 
   nn::Notes identity = recipe.notes();
@@ -71,7 +73,8 @@ void train(const TrainOptions& options) {
   rt::manual_seed(recipe.seed);
   Model model(recipe.model, {.dtype = recipe.dtype, .device = device, .initialize = !options.resume});
   nn::AdamW optimizer(nn::decay_matrices_only(model.parameters()), recipe.optimizer());
-  const nn::TokenWindows windows(text.training, {.batch_size = recipe.batch_size, .length = context + 1, .seed = recipe.seed});
+  const nn::TokenWindows windows(text.training,
+                                 {.batch_size = recipe.batch_size, .length = context + 1, .seed = recipe.seed});
   Position position = options.resume ? output.resume(model, optimizer) : Position{};
   std::int64_t& step = position.step;
   if (step > steps) throw rt::ValueError(fmt::format("the checkpoint is at step {}, beyond --steps {}", step, steps));
@@ -90,8 +93,9 @@ void train(const TrainOptions& options) {
   };
   auto captured_step = rt::capture(device, train_step);
 
-  examples::log("{} in {} on {}: {} characters, {} different, steps {} to {}", options.preset, rt::to_string(recipe.dtype),
-                device.description(), text.training.numel() + text.validation.numel(), text.vocabulary.size(), step, steps);
+  examples::log("{} in {} on {}: {} characters, {} different, steps {} to {}", options.preset,
+                rt::to_string(recipe.dtype), device.description(), text.training.numel() + text.validation.numel(),
+                text.vocabulary.size(), step, steps);
   const auto tokens_per_s = [&](double ms) { return static_cast<double>(recipe.batch_size * context) * 1000 / ms; };
   examples::catch_interrupts();
   examples::Progress progress(steps, step);
@@ -116,7 +120,11 @@ void train(const TrainOptions& options) {
     check_finite(std::isfinite(train_loss), "the loss", step);
     // In f16 a skipped step is how the loss scale finds its size.
     check_finite(status.skipped_steps == 0 || recipe.dtype == rt::f16, "the gradient", step);
-    row = {.step = step, .train_loss = train_loss, .lr = status.lr, .grad_norm = status.grad_norm, .ms_per_step = times.back()};
+    row = {.step = step,
+           .train_loss = train_loss,
+           .lr = status.lr,
+           .grad_norm = status.grad_norm,
+           .ms_per_step = times.back()};
     const bool interrupted = examples::interrupted();
     const bool finished = step == steps || training_time.seconds() >= options.max_seconds.value_or(INFINITY);
     stops = finished || interrupted;
@@ -126,7 +134,8 @@ void train(const TrainOptions& options) {
       check_finite(std::isfinite(*row.val_loss), "the validation loss", step);
       // The checkpoint must not depend on where a run stopped.
       if (step % options.eval_every == 0) position.best_val_loss = std::min(position.best_val_loss, *row.val_loss);
-      examples::log("step {}: loss {:.4f}, validation {:.4f}, {:.0f} tokens/s", step, train_loss, *row.val_loss, tokens_per_s(row.ms_per_step));
+      examples::log("step {}: loss {:.4f}, validation {:.4f}, {:.0f} tokens/s", step, train_loss, *row.val_loss,
+                    tokens_per_s(row.ms_per_step));
     }
     output.log(row);
     if (!options.out.empty() && (stops || step % options.save_every == 0)) {
