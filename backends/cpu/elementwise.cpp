@@ -1,0 +1,201 @@
+#include <retape/backends/cpu/backend.hpp>
+#include <retape/backends/cpu/elements.hpp>
+#include <retape/backends/cpu/primitives.hpp>
+#include <retape/backends/cpu/spans.hpp>
+#include <retape/core/kernels/distributions.hpp>
+
+namespace retape::detail::cpu {
+namespace {
+
+void fill_run(void* out, DType dtype, std::int64_t stride, Scalar value, std::int64_t count) {
+  if (value.is_integer()) {
+    const auto integer = value.as<std::int64_t>();
+    convert_run(out, dtype, stride, &integer, i64, 0, count);
+  } else {
+    const auto real = value.as<double>();
+    convert_run(out, dtype, stride, &real, f64, 0, count);
+  }
+}
+
+/// An operand, and the dtype in which a kernel wants it.
+struct Argument {
+  const Operand& operand;
+  DType dtype;
+};
+
+/// Calls kernel(result, spans, count) block by block, converting and gathering only what is not already a span.
+template <std::size_t N, class Kernel>
+void map(const View& out, DType result_dtype, const std::array<Argument, N>& arguments, const Kernel& kernel) {
+  const auto layout = std::apply([&](const auto&... each) { return coalesce(out, each.operand.view...); }, arguments);
+  const auto& strides = layout.strides[0];
+  const bool writes_directly = out.dtype == result_dtype && strides[0] == 1;
+  parallel_for(out.shape.numel(), kGrain, [&](std::int64_t begin, std::int64_t end) {
+    std::array<Block, N> blocks;
+    std::array<const void*, N> spans{};
+    Block result;
+    for (std::size_t i = 0; i < N; ++i) {
+      if (arguments[i].operand.view) continue;
+      fill_run(blocks[i].data(), arguments[i].dtype, 1, arguments[i].operand.number,
+               std::min(Block::kSize, end - begin));
+      spans[i] = blocks[i].data();
+    }
+    for_each_run(layout, begin, end, Block::kSize, [&](const auto& offsets, std::int64_t count) {
+      for (std::size_t i = 0; i < N; ++i)
+        if (const View& in = arguments[i].operand.view)
+          spans[i] = blocks[i].read(arguments[i].dtype, element(in, offsets[i + 1]), in.dtype, strides[i + 1], count);
+      void* destination = element(out, offsets[0]);
+      kernel(writes_directly ? destination : result.data(), spans, count);
+      if (!writes_directly) convert_run(destination, out.dtype, strides[0], result.data(), result_dtype, 1, count);
+    });
+  });
+}
+
+void map(SpanKernel kernel, const View& out, const Operand& a, const Operand& b) {
+  const DType dtype = compute_dtype(out.dtype);
+  map<2>(out, dtype, {{{a, dtype}, {b, dtype}}},
+         [&](void* result, const auto& spans, std::int64_t count) { kernel(result, spans[0], spans[1], count); });
+}
+
+/// Calls action(T{}) for the type of a compute_dtype.
+template <class Action>
+void with_compute_type(DType dtype, const Action& action) {
+  if (dtype == f32) action(float{});
+  else if (dtype == f64) action(double{});
+  else action(std::int64_t{});
+}
+
+/// Fills a contiguous view from make(values, first, count), which writes a block of T.
+template <class T, class Make>
+void generate(const View& out, const Make& make) {
+  const std::int64_t total = out.shape.numel();
+  parallel_for(ceil_div(total, Block::kSize), grain_for(4 * Block::kSize), [&](std::int64_t begin, std::int64_t end) {
+    Block block;
+    for (std::int64_t first = begin * Block::kSize; first < end * Block::kSize; first += Block::kSize) {
+      const std::int64_t count = std::min(Block::kSize, total - first);
+      make(block.data<T>(), first, count);
+      convert_run(element(out, first), out.dtype, 1, block.data(), dtype_of<T>(), 1, count);
+    }
+  });
+}
+
+}  // namespace
+
+Primitives& primitives() {
+  static CpuPrimitives instance;
+  return instance;
+}
+
+void CpuPrimitives::fill(const View& out, Scalar value) {
+  const auto layout = coalesce(out);
+  parallel_for(out.shape.numel(), 4 * kGrain, [&](std::int64_t begin, std::int64_t end) {
+    for_each_run(layout, begin, end, end, [&](const auto& offsets, std::int64_t count) {
+      fill_run(element(out, offsets[0]), out.dtype, layout.strides[0][0], value, count);
+    });
+  });
+}
+
+void CpuPrimitives::copy(const View& out, const View& in) {
+  const auto layout = coalesce(out, in);
+  parallel_for(out.shape.numel(), kGrain, [&](std::int64_t begin, std::int64_t end) {
+    for_each_run(layout, begin, end, end, [&](const auto& offsets, std::int64_t count) {
+      convert_run(element(out, offsets[0]), out.dtype, layout.strides[0][0], element(in, offsets[1]), in.dtype,
+                  layout.strides[0][1], count);
+    });
+  });
+}
+
+void CpuPrimitives::unary(UnaryOp op, const View& out, const View& x) {
+  map(unary_kernel(op, compute_dtype(out.dtype)), out, {x}, {});
+}
+
+void CpuPrimitives::unary_backward(UnaryOp op, const View& dx, const View& dy, const View& saved) {
+  map(unary_backward_kernel(op, compute_dtype(dx.dtype)), dx, {dy}, {saved});
+}
+
+void CpuPrimitives::binary(BinaryOp op, const View& out, const Operand& a, const Operand& b) {
+  map(binary_kernel(op, compute_dtype(out.dtype)), out, a, b);
+}
+
+void CpuPrimitives::compare(CompareOp op, const View& out, const View& a, const Operand& b) {
+  const DType dtype = compute_dtype(a.dtype);
+  map<2>(out, boolean, {{{{a}, dtype}, {b, dtype}}}, [&](void* result, const auto& spans, std::int64_t count) {
+    with_compute_type(dtype, [&]<class T>(T) {
+      const auto *x = static_cast<const T*>(spans[0]), *y = static_cast<const T*>(spans[1]);
+      for (std::int64_t i = 0; i < count; ++i) static_cast<bool*>(result)[i] = detail::compare(op, x[i], y[i]);
+    });
+  });
+}
+
+void CpuPrimitives::where(const View& out, const View& condition, const Operand& a, const Operand& b) {
+  const DType dtype = compute_dtype(out.dtype);
+  map<3>(out, dtype, {{{{condition}, boolean}, {a, dtype}, {b, dtype}}},
+         [&](void* result, const auto& spans, std::int64_t count) {
+           with_compute_type(dtype, [&]<class T>(T) {
+             const auto* chosen = static_cast<const std::uint8_t*>(spans[0]);
+             const auto *x = static_cast<const T*>(spans[1]), *y = static_cast<const T*>(spans[2]);
+#pragma omp simd
+             for (std::int64_t i = 0; i < count; ++i) {
+               const T first = x[i], second = y[i];
+               static_cast<T*>(result)[i] = chosen[i] != 0 ? first : second;
+             }
+           });
+         });
+}
+
+void CpuPrimitives::arange(const View& out, Scalar start, Scalar step) {
+  const auto in_type = [&]<class T>(T) {
+    generate<T>(out, [&](T* values, std::int64_t first, std::int64_t count) {
+      for (std::int64_t i = 0; i < count; ++i) {
+        const T distance = detail::binary<BinaryOp::mul>(static_cast<T>(first + i), step.as<T>());
+        values[i] = detail::binary<BinaryOp::add>(start.as<T>(), distance);
+      }
+    });
+  };
+  if (is_floating(out.dtype)) in_type(double{});
+  else in_type(std::int64_t{});
+}
+
+void CpuPrimitives::random(RandomKind kind, const View& out, RandomKey key, Scalar a, Scalar b) {
+  key = key.resolved();
+  if (kind == RandomKind::uniform || kind == RandomKind::normal) {
+    generate<float>(out, [&](float* values, std::int64_t first, std::int64_t count) {
+      for (std::int64_t i = 0; i < count; i += 4)
+        std::ranges::copy(random_reals(kind, key, (first + i) / 4, out.dtype, a.as<float>(), b.as<float>()),
+                          values + i);
+    });
+  } else {
+    generate<std::int64_t>(out, [&](std::int64_t* values, std::int64_t first, std::int64_t count) {
+      for (std::int64_t i = 0; i < count; i += 4)
+        std::ranges::copy(random_integers(kind, key, (first + i) / 4, a.as<std::int64_t>(), b.as<std::int64_t>()),
+                          values + i);
+    });
+  }
+}
+
+void CpuPrimitives::dropout(const View& out, const View& x, RandomKey key, double p) {
+  const DropoutRule rule(p);
+  key = key.resolved();
+  const auto in_type = [&]<class T>(T) {
+    generate<T>(out, [&](T* values, std::int64_t first, std::int64_t count) {
+      std::array<std::int32_t, Block::kSize> kept;
+      for (std::int64_t i = 0; i < count; i += DropoutRule::kPerBlock) {
+        const auto words = key.block((first + i) / DropoutRule::kPerBlock);
+#pragma GCC unroll 8
+        for (int j = 0; j < DropoutRule::kPerBlock; ++j) kept[i + j] = rule.keeps(words, j) ? 1 : 0;
+      }
+      convert_run(values, dtype_of<T>(), 1, element(x, first), x.dtype, 1, count);
+      const auto scale = static_cast<T>(rule.scale);
+#pragma omp simd
+      for (std::int64_t i = 0; i < count; ++i) values[i] *= scale;
+#pragma omp simd
+      for (std::int64_t i = 0; i < count; ++i) {
+        const T value = values[i];
+        values[i] = kept[i] != 0 ? value : 0;
+      }
+    });
+  };
+  if (out.dtype == f64) in_type(double{});
+  else in_type(float{});
+}
+
+}  // namespace retape::detail::cpu

@@ -1,0 +1,156 @@
+#include <optional>
+#include <retape/backends/cpu/blas.hpp>
+#include <retape/backends/cpu/primitives.hpp>
+#include <retape/backends/cpu/spans.hpp>
+#include <retape/core/allocator.hpp>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "retape/backends/cpu/gemm.cpp"
+#include <hwy/cache_control.h>
+#include <hwy/foreach_target.h>
+
+#include <retape/backends/cpu/simd-inl.hpp>
+
+HWY_BEFORE_NAMESPACE();
+namespace retape::detail::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int kStreams = 4;  // rows of b that are read side by side
+
+/// c[j] += a . b[j] for kStreams rows of b, of which the first `count` exist.
+template <class T>
+void add_dots(float* c, const float* a, const T* b, std::int64_t stride, std::int64_t k, std::int64_t count) {
+  std::array<const T*, kStreams> rows{};
+  std::array<Vec<float>, kStreams> totals;
+  for (int j = 0; j < kStreams; ++j) {
+    rows[j] = b + std::min<std::int64_t>(j, count - 1) * stride;
+    totals[j] = splat(0.0F);
+  }
+  // The hardware stops prefetching at each page's end, so ask for the next rows here.
+  const std::int64_t ahead = count >= 2 * kStreams ? kStreams * stride : 0;
+  std::int64_t p = 0;
+  for (; p + kLanes<float> <= k; p += kLanes<float>) {
+#pragma GCC unroll 4
+    for (int j = 0; j < kStreams; ++j) {
+      hwy::Prefetch(rows[j] + p + ahead);
+      totals[j] = hn::MulAdd(load(a + p), load(rows[j] + p), totals[j]);
+    }
+  }
+#pragma GCC unroll 4
+  for (int j = 0; j < kStreams; ++j) {
+    if (p < k) totals[j] = hn::MulAdd(load(a + p, k - p), load(rows[j] + p, k - p), totals[j]);
+    if (j < count) c[j] += sum_lanes(totals[j]);
+  }
+}
+
+/// c += a[j] b[j], over up to kStreams rows of b.
+template <class T>
+void add_multiples(float* c, const float* a, const T* b, std::int64_t stride, std::int64_t n, std::int64_t count) {
+  for (std::int64_t i = 0; i < n; i += kLanes<float>) {
+    Vec<float> total = load(c + i, n - i);
+    for (std::int64_t j = 0; j < std::min<std::int64_t>(count, kStreams); ++j)
+      total = hn::MulAdd(splat(a[j]), load(b + j * stride + i, n - i), total);
+    store(c + i, total, n - i);
+  }
+}
+
+/// Columns [begin, end) of c += a b, reading b once, in its own dtype. a has contiguous rows.
+void stream_columns(const View& c, const View& a, const View& b, std::int64_t begin, std::int64_t end) {
+  const std::int64_t m = a.shape[1], k = a.shape[2];
+  const auto in_type = [&]<class T>(T) HWY_ATTR {
+    const bool by_columns = b.strides[1] == 1;
+    for (std::int64_t j = by_columns ? begin : 0; j < (by_columns ? end : k); j += kStreams) {
+      for (std::int64_t i = 0; i < m; ++i) {
+        float* out = c.as<float>() + i * c.strides[1];
+        const float* row = a.as<float>() + i * a.strides[1];
+        if (by_columns) add_dots(out + j, row, b.as<T>() + j * b.strides[2], b.strides[2], k, end - j);
+        else
+          add_multiples(out + begin, row + j, b.as<T>() + j * b.strides[1] + begin, b.strides[1], end - begin, k - j);
+      }
+    }
+  };
+  if (b.dtype == f32) in_type(float{});
+  else if (b.dtype == f16) in_type(Half{});
+  else in_type(BFloat16{});
+}
+
+}  // namespace
+}  // namespace retape::detail::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace retape::detail::cpu {
+namespace {
+
+HWY_EXPORT(stream_columns);
+
+/// With so few rows a product only waits for memory, and oneDNN's copy of b would double that.
+constexpr std::int64_t kFewRows = 6;
+
+/// Room for the matrices of a view in another dtype. A repeated matrix is kept once.
+View reserve(std::optional<Buffer>& buffer, const View& like, DType dtype, bool transposed) {
+  const std::int64_t rows = like.shape[1], columns = like.shape[2], batch = like.strides[0] == 0 ? 1 : like.shape[0];
+  buffer.emplace(Device::cpu(), batch * rows * columns * size_of(dtype));
+  return {buffer->data(),
+          dtype,
+          {batch, rows, columns},
+          {batch == 1 ? 0 : rows * columns, transposed ? 1 : columns, transposed ? rows : 1}};
+}
+
+View converted(std::optional<Buffer>& buffer, View x, DType dtype, bool transposed) {
+  if (x.dtype == dtype && transposed == (x.strides[2] != 1)) return x;
+  const View copy = reserve(buffer, x, dtype, transposed);
+  x.shape = copy.shape;
+  CpuPrimitives().copy(copy, x);
+  return copy;
+}
+
+View item(View x, std::int64_t index) {
+  x.data = element(x, index * x.strides[0]);
+  return x;
+}
+
+template <class T>
+void multiply(const View& c, const View& a, const View& b, bool accumulate) {
+  const auto matrix = [](const View& x) {
+    return Matrix<T>{x.as<T>(), x.strides[x.strides[2] == 1 ? 1 : 2], x.strides[2] != 1};
+  };
+  gemm(c.shape[1], c.shape[2], a.shape[2], T(1), matrix(a), matrix(b), T(accumulate ? 1 : 0), c.as<T>(), c.strides[1]);
+}
+
+}  // namespace
+
+void CpuPrimitives::gemm(const GemmArgs& args) {
+  const std::int64_t batch = args.c.shape[0], m = args.c.shape[1], n = args.c.shape[2], k = args.a.shape[2];
+  const DType dtype = accumulator_dtype(args.a.dtype);
+  const bool streams = dtype == f32 && m <= kFewRows;
+  std::optional<Buffer> a_copy, b_copy, c_copy;
+  const View a = converted(a_copy, args.a, dtype, !streams && args.a.strides[2] != 1);
+  const View b = streams ? args.b : converted(b_copy, args.b, dtype, args.b.strides[2] != 1);
+  const View c = args.c.dtype == dtype ? args.c : reserve(c_copy, args.c, dtype, false);
+
+  const View bias{args.bias.data, args.bias.dtype, c.shape, {0, 0, 1}};
+  if (args.accumulate && bias) binary(BinaryOp::add, c, {args.c}, {bias});
+  else if (args.accumulate && c_copy) copy(c, args.c);
+  else if (bias) copy(c, bias);
+  else if (streams && !args.accumulate) fill(c, 0);
+
+  // Threads share the batch if it is large enough, and otherwise each product.
+  const std::int64_t grain = batch >= thread_count() ? grain_for(m * n * k / 16) : batch;
+  parallel_for(batch, grain, [&](std::int64_t first, std::int64_t last) {
+    for (std::int64_t i = first; i < last; ++i) {
+      const View out = item(c, i), left = item(a, i), right = item(b, i);
+      if (streams) {
+        parallel_for(n, std::max<std::int64_t>(grain_for(m * k), 16), [&](std::int64_t begin, std::int64_t end) {
+          HWY_DYNAMIC_DISPATCH(stream_columns)(out, left, right, begin, end);
+        });
+      } else {
+        (dtype == f32 ? multiply<float> : multiply<double>)(out, left, right, args.accumulate || bias);
+      }
+    }
+  });
+  if (c_copy) copy(args.c, c);
+}
+
+}  // namespace retape::detail::cpu
+#endif

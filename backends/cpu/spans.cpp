@@ -1,0 +1,156 @@
+#include <cstring>
+#include <retape/backends/cpu/spans.hpp>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "retape/backends/cpu/spans.cpp"
+#include <hwy/foreach_target.h>
+
+#include <retape/backends/cpu/simd-inl.hpp>
+
+HWY_BEFORE_NAMESPACE();
+namespace retape::detail::cpu::HWY_NAMESPACE {
+namespace {
+
+template <Vec<float> (*kFormula)(Vec<float>, Vec<float>)>
+void vector_span(void* out, const void* a, const void* b, std::int64_t count) {
+  const auto *x = static_cast<const float*>(a), *y = static_cast<const float*>(b);
+  for (std::int64_t i = 0; i < count; i += kLanes<float>)
+    store(static_cast<float*>(out) + i, kFormula(load(x + i, count - i), load(y + i, count - i)), count - i);
+}
+
+template <UnaryOp kOp>
+HWY_INLINE Vec<float> unary_of_first(Vec<float> x, Vec<float> /*unused*/) {
+  return unary<kOp>(x);
+}
+
+template <class To, class From>
+void convert_span(To* out, const From* in, std::int64_t count) {
+  for (std::int64_t i = 0; i < count; i += kLanes<float>) store(out + i, load(in + i, count - i), count - i);
+}
+
+SpanKernel vector_unary(UnaryOp op, bool backward) {
+  SpanKernel kernel = nullptr;
+  with_op(op, [&](auto k) {
+    kernel = backward ? vector_span<unary_backward<k(), Vec<float>>> : vector_span<unary_of_first<k()>>;
+  });
+  return kernel;
+}
+
+SpanKernel vector_binary(BinaryOp op) {
+  SpanKernel kernel = nullptr;
+  with_op(op, [&](auto k) {
+    if constexpr (k() != BinaryOp::pow) kernel = vector_span<binary<k(), Vec<float>>>;
+  });
+  return kernel;
+}
+
+void widen(float* out, const void* in, DType dtype, std::int64_t count) {
+  if (dtype == f16) convert_span(out, static_cast<const Half*>(in), count);
+  else convert_span(out, static_cast<const BFloat16*>(in), count);
+}
+
+void narrow(void* out, const float* in, DType dtype, std::int64_t count) {
+  if (dtype == f16) convert_span(static_cast<Half*>(out), in, count);
+  else convert_span(static_cast<BFloat16*>(out), in, count);
+}
+
+}  // namespace
+}  // namespace retape::detail::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace retape::detail::cpu {
+namespace {
+
+HWY_EXPORT(vector_unary);
+HWY_EXPORT(vector_binary);
+HWY_EXPORT(widen);
+HWY_EXPORT(narrow);
+
+template <class T, T (*kFormula)(T, T)>
+void scalar_span(void* out, const void* a, const void* b, std::int64_t count) {
+  for (std::int64_t i = 0; i < count; ++i)
+    static_cast<T*>(out)[i] = kFormula(static_cast<const T*>(a)[i], static_cast<const T*>(b)[i]);
+}
+
+template <UnaryOp kOp>
+double unary_of_first(double x, double /*unused*/) {
+  return unary<kOp>(x);
+}
+
+template <class T>
+void copy_run(T* out, std::int64_t out_stride, const T* in, std::int64_t in_stride, std::int64_t count) {
+  if (out_stride == 1 && in_stride == 1) {
+    std::memmove(out, in, count * sizeof(T));
+  } else if (out_stride == 1 && in_stride == 0) {
+    const T value = *in;
+#pragma omp simd
+    for (std::int64_t i = 0; i < count; ++i) out[i] = value;
+  } else {
+    for (std::int64_t i = 0; i < count; ++i) out[i * out_stride] = in[i * in_stride];
+  }
+}
+
+template <class T>
+using Arithmetic = std::conditional_t<std::is_arithmetic_v<T>, T, float>;
+
+}  // namespace
+
+SpanKernel unary_kernel(UnaryOp op, DType dtype) {
+  if (dtype == f32) return HWY_DYNAMIC_DISPATCH(vector_unary)(op, false);
+  SpanKernel kernel = nullptr;
+  with_op(op, [&](auto k) { kernel = scalar_span<double, unary_of_first<k()>>; });
+  return kernel;
+}
+
+SpanKernel unary_backward_kernel(UnaryOp op, DType dtype) {
+  if (dtype == f32) return HWY_DYNAMIC_DISPATCH(vector_unary)(op, true);
+  SpanKernel kernel = nullptr;
+  with_op(op, [&](auto k) { kernel = scalar_span<double, unary_backward<k(), double>>; });
+  return kernel;
+}
+
+SpanKernel binary_kernel(BinaryOp op, DType dtype) {
+  if (dtype == f32 && op == BinaryOp::pow) return scalar_span<float, binary<BinaryOp::pow, float>>;
+  if (dtype == f32) return HWY_DYNAMIC_DISPATCH(vector_binary)(op);
+  SpanKernel kernel = nullptr;
+  with_op(op, [&](auto k) {
+    kernel =
+        dtype == f64 ? scalar_span<double, binary<k(), double>> : scalar_span<std::int64_t, binary<k(), std::int64_t>>;
+  });
+  return kernel;
+}
+
+void convert_run(void* out, DType out_dtype, std::int64_t out_stride, const void* in, DType in_dtype,
+                 std::int64_t in_stride, std::int64_t count) {
+  const bool dense = out_stride == 1 && in_stride == 1;
+  if (out_dtype == in_dtype) {
+    with_type(out_dtype, [&]<class T>(T) {
+      copy_run(static_cast<T*>(out), out_stride, static_cast<const T*>(in), in_stride, count);
+    });
+  } else if (dense && out_dtype == f32 && size_of(in_dtype) == 2) {
+    HWY_DYNAMIC_DISPATCH(widen)(static_cast<float*>(out), in, in_dtype, count);
+  } else if (dense && in_dtype == f32 && size_of(out_dtype) == 2) {
+    HWY_DYNAMIC_DISPATCH(narrow)(out, static_cast<const float*>(in), out_dtype, count);
+  } else {
+    const std::int64_t different = in_stride == 0 ? std::min<std::int64_t>(count, 1) : count;
+    with_type(out_dtype, [&]<class To>(To) {
+      with_type(in_dtype, [&]<class From>(From) {
+        for (std::int64_t i = 0; i < different; ++i) {
+          const auto value = static_cast<Arithmetic<From>>(static_cast<const From*>(in)[i * in_stride]);
+          static_cast<To*>(out)[i * out_stride] = To(convert<Arithmetic<To>>(value));
+        }
+      });
+    });
+    if (different < count) convert_run(out, out_dtype, out_stride, out, out_dtype, 0, count);
+  }
+}
+
+const void* Block::read(DType dtype, const void* in, DType in_dtype, std::int64_t stride, std::int64_t count) {
+  if (dtype == in_dtype && stride == 1) return in;
+  convert_run(data(), dtype, 1, in, in_dtype, stride, count);
+  return data();
+}
+
+}  // namespace retape::detail::cpu
+#endif

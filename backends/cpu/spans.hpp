@@ -1,0 +1,40 @@
+#pragma once
+
+// Loops over contiguous elements of one dtype. The primitives bring all other layouts and dtypes to these in blocks.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <retape/core/kernels/primitives.hpp>
+
+namespace retape::detail::cpu {
+
+/// out[i] = f(a[i], b[i]). out may be a or b.
+using SpanKernel = void (*)(void* out, const void* a, const void* b, std::int64_t count);
+
+/// f32, f64 or i64: the dtypes that span kernels take.
+constexpr DType compute_dtype(DType dtype) { return is_floating(dtype) ? accumulator_dtype(dtype) : i64; }
+
+SpanKernel unary_kernel(UnaryOp op, DType dtype);
+/// a is the output's gradient, and b what was saved.
+SpanKernel unary_backward_kernel(UnaryOp op, DType dtype);
+SpanKernel binary_kernel(BinaryOp op, DType dtype);
+
+/// Room for kSize elements of any dtype, small enough for the stack and the first cache.
+struct alignas(64) Block {
+  static constexpr std::int64_t kSize = 512;
+  std::array<std::byte, kSize * 8> bytes;
+
+  template <class T = void>
+  T* data() {
+    return static_cast<T*>(static_cast<void*>(bytes.data()));
+  }
+  /// Up to kSize elements as a contiguous span of `dtype`: where they are if they are one already, otherwise here.
+  const void* read(DType dtype, const void* in, DType in_dtype, std::int64_t stride, std::int64_t count);
+};
+
+inline void* element(const View& view, std::int64_t offset) {
+  return view.as<std::byte>() + offset * static_cast<std::int64_t>(size_of(view.dtype));
+}
+
+}  // namespace retape::detail::cpu

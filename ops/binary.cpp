@@ -1,0 +1,252 @@
+#include <retape/ops/elementwise.hpp>
+#include <retape/ops/support.hpp>
+
+namespace retape {
+namespace {
+
+using namespace detail;
+
+/// What a backward function keeps of an operand, apart from the tensor itself.
+struct Side {
+  Shape shape;
+  Scalar number;
+
+  TensorOrNumber with(const Tensor& saved) const { return saved.defined() ? TensorOrNumber(saved) : number; }
+};
+
+/// Two checked operands. A tensor is undefined where its operand is a number.
+struct Pair {
+  Tensor a, b;
+  Side left, right;
+  Shape shape;
+  TensorOptions options;
+
+  Pair(const TensorOrNumber& first, const TensorOrNumber& second, const TensorOptions* for_numbers = nullptr) {
+    if (first.tensor() != nullptr) left.shape = (a = *first.tensor()).shape();
+    if (second.tensor() != nullptr) right.shape = (b = *second.tensor()).shape();
+    if (a.defined() && b.defined()) check_alike("the first operand", a, "the second", b);
+    if (a.defined() || b.defined()) options = (a.defined() ? a : b).options();
+    else if (for_numbers != nullptr) options = *for_numbers;
+    else fail<ValueError>("one operand must be a tensor");
+    left.number = checked_number(first.number(), options.dtype);
+    right.number = checked_number(second.number(), options.dtype);
+    shape = broadcast_shapes(left.shape, right.shape);
+  }
+
+  Operand first() const { return {view(a, shape), left.number}; }
+  Operand second() const { return {view(b, shape), right.number}; }
+
+  Tensor apply(BinaryOp op) const {
+    if (op == BinaryOp::div || op == BinaryOp::pow) check_floating("the operands", a.defined() ? a : b);
+    if (options.dtype == boolean && op != BinaryOp::max && op != BinaryOp::min)
+      fail<DTypeError>("bool has no arithmetic; use &, | and ~, or convert it with to()");
+    Tensor y = empty(shape, options);
+    if (y.numel() > 0) primitives(y).binary(op, view(y), first(), second());
+    return y;
+  }
+
+  /// `tensor` if the other side's gradient, which is the one that reads it, will be wanted.
+  static Tensor kept_for(const Tensor& other, const Tensor& tensor) { return needs_grad(other) ? tensor : Tensor{}; }
+};
+
+/// Records an op whose gradients take several steps, which therefore run in the accumulator dtype.
+/// gradient(side, dy, a, b) gives that of a or of b, in the output's shape.
+using Gradient = Tensor (*)(int side, const Tensor& dy, const TensorOrNumber& a, const TensorOrNumber& b);
+void record_stepwise(std::string_view name, const Pair& pair, const Tensor& y, Gradient gradient) {
+  record(
+      name, {pair.a, pair.b}, {y}, {pair.a, pair.b}, [left = pair.left, right = pair.right, gradient](Backward& step) {
+        const auto saved = [&](int side) { return step.saved(side).defined() ? widened(step.saved(side)) : Tensor{}; };
+        const Tensor a = saved(0), b = saved(1), dy = widened(step.grad());
+        for (const int side : {0, 1})
+          if (step.needs(side))
+            give_summed(step, side, gradient(side, dy, left.with(a), right.with(b)).to(step.grad().dtype()),
+                        (side == 0 ? left : right).shape);
+      });
+}
+
+/// A number as a tensor like `model`, for formulas that would otherwise have no tensor operand.
+Tensor as_tensor(const TensorOrNumber& x, const Tensor& model) {
+  return x.tensor() != nullptr ? *x.tensor() : raw_full({}, x.number(), model.options());
+}
+
+Tensor pow_gradient(int side, const Tensor& dy, const TensorOrNumber& base, const TensorOrNumber& exponent) {
+  if (side == 0 && exponent.tensor() == nullptr) {
+    const auto power = exponent.number().as<double>();
+    if (power == 0) return raw_full(dy.shape(), 0, dy.options());
+    return dy * ((power == 2 ? *base.tensor() : pow(base, power - 1)) * power);
+  }
+  const Tensor a = as_tensor(base, dy), b = as_tensor(exponent, dy);
+  if (side == 0) return dy * where(b == 0, 0, b * pow(a, b - 1));
+  return dy * where((a == 0) & (b >= 0), 0, pow(a, b) * log(a));
+}
+
+template <BinaryOp kOp>
+Tensor extreme_gradient(int side, const Tensor& dy, const TensorOrNumber& a, const TensorOrNumber& b) {
+  const Tensor lost = (kOp == BinaryOp::max) == (side == 0) ? a < b : a > b;
+  return where(lost, 0, where(a == b, dy * 0.5, dy));
+}
+
+template <BinaryOp kOp>
+Tensor extreme(std::string_view name, const TensorOrNumber& a, const TensorOrNumber& b) {
+  const OpScope scope(name);
+  const Pair pair(a, b);
+  Tensor y = pair.apply(kOp);
+  record_stepwise(name, pair, y, extreme_gradient<kOp>);
+  return y;
+}
+
+/// So that a 16-bit tensor that was filled with a number equals it.
+Scalar rounded(Scalar number, DType dtype) {
+  if (dtype == f16) return static_cast<float>(Half(number.as<float>()));
+  if (dtype == bf16) return static_cast<float>(BFloat16(number.as<float>()));
+  return number;
+}
+
+/// `mirrored` is the op that gives the same with the operands exchanged.
+Tensor comparison(std::string_view name, CompareOp op, CompareOp mirrored, const TensorOrNumber& a,
+                  const TensorOrNumber& b) {
+  if (a.tensor() == nullptr && b.tensor() != nullptr) return comparison(name, mirrored, op, b, a);
+  const OpScope scope(name);
+  Pair pair(a, b);
+  pair.right.number = rounded(pair.right.number, pair.options.dtype);
+  Tensor y = empty(pair.shape, {boolean, pair.options.device});
+  if (y.numel() > 0) primitives(y).compare(op, view(y), pair.first().view, pair.second());
+  return y;
+}
+
+Tensor logical(std::string_view name, BinaryOp op, const Tensor& a, const Tensor& b) {
+  const OpScope scope(name);
+  check_dtype("the first operand", a, boolean);
+  return Pair(a, b).apply(op);
+}
+
+}  // namespace
+
+Tensor operator+(const TensorOrNumber& a, const TensorOrNumber& b) {
+  const OpScope scope("add");
+  const Pair pair(a, b);
+  Tensor y = pair.apply(BinaryOp::add);
+  record("add", {pair.a, pair.b}, {y}, {}, [left = pair.left.shape, right = pair.right.shape](Backward& step) {
+    give_summed(step, 0, step.grad(), left);
+    give_summed(step, 1, step.grad(), right);
+  });
+  return y;
+}
+
+Tensor operator-(const TensorOrNumber& a, const TensorOrNumber& b) {
+  const OpScope scope("sub");
+  const Pair pair(a, b);
+  Tensor y = pair.apply(BinaryOp::sub);
+  record("sub", {pair.a, pair.b}, {y}, {}, [left = pair.left.shape, right = pair.right.shape](Backward& step) {
+    give_summed(step, 0, step.grad(), left);
+    if (step.needs(1)) give_summed(step, 1, -step.grad(), right);
+  });
+  return y;
+}
+
+Tensor operator*(const TensorOrNumber& a, const TensorOrNumber& b) {
+  const OpScope scope("mul");
+  const Pair pair(a, b);
+  Tensor y = pair.apply(BinaryOp::mul);
+  record("mul", {pair.a, pair.b}, {y}, {Pair::kept_for(pair.b, pair.a), Pair::kept_for(pair.a, pair.b)},
+         [left = pair.left, right = pair.right](Backward& step) {
+           if (step.needs(0)) give_summed(step, 0, step.grad() * right.with(step.saved(1)), left.shape);
+           if (step.needs(1)) give_summed(step, 1, step.grad() * left.with(step.saved(0)), right.shape);
+         });
+  return y;
+}
+
+Tensor operator/(const TensorOrNumber& a, const TensorOrNumber& b) {
+  const OpScope scope("div");
+  const Pair pair(a, b);
+  Tensor y = pair.apply(BinaryOp::div);
+  record("div", {pair.a, pair.b}, {y}, {Pair::kept_for(pair.b, y), pair.b},
+         [left = pair.left, right = pair.right](Backward& step) {
+           const Tensor da = step.grad() / right.with(step.saved(1));
+           if (step.needs(1)) give_summed(step, 1, (da * step.saved(0)).mul_(-1), right.shape);
+           give_summed(step, 0, da, left.shape);
+         });
+  return y;
+}
+
+Tensor operator-(const Tensor& x) {
+  const OpScope scope("neg");
+  return is_floating(x.dtype()) ? x * -1 : 0 - x;
+}
+
+Tensor pow(const TensorOrNumber& base, const TensorOrNumber& exponent) {
+  const OpScope scope("pow");
+  const Pair pair(base, exponent);
+  const bool squares = !pair.b.defined() && pair.right.number.as<double>() == 2 && is_floating(pair.options.dtype);
+  Tensor y = squares ? Pair(base, base).apply(BinaryOp::mul) : pair.apply(BinaryOp::pow);
+  record_stepwise("pow", pair, y, pow_gradient);
+  return y;
+}
+
+Tensor maximum(const TensorOrNumber& a, const TensorOrNumber& b) { return extreme<BinaryOp::max>("maximum", a, b); }
+Tensor minimum(const TensorOrNumber& a, const TensorOrNumber& b) { return extreme<BinaryOp::min>("minimum", a, b); }
+
+Tensor clamp(const Tensor& x, std::optional<Scalar> low, std::optional<Scalar> high) {
+  const OpScope scope("clamp");
+  if (!low && !high) fail<ValueError>("it needs a low or a high limit");
+  Tensor y = x;
+  if (low) y = Pair(y, *low).apply(BinaryOp::max);
+  if (high) y = Pair(y, *high).apply(BinaryOp::min);
+  record("clamp", {x}, {y}, {needs_grad(x) ? x == y : Tensor{}},
+         [](Backward& step) { step.give(0, where(step.saved(0), step.grad(), 0)); });
+  return y;
+}
+
+Tensor operator==(const TensorOrNumber& a, const TensorOrNumber& b) {
+  return comparison("eq", CompareOp::eq, CompareOp::eq, a, b);
+}
+Tensor operator!=(const TensorOrNumber& a, const TensorOrNumber& b) {
+  return comparison("ne", CompareOp::ne, CompareOp::ne, a, b);
+}
+Tensor operator<(const TensorOrNumber& a, const TensorOrNumber& b) {
+  return comparison("lt", CompareOp::lt, CompareOp::gt, a, b);
+}
+Tensor operator<=(const TensorOrNumber& a, const TensorOrNumber& b) {
+  return comparison("le", CompareOp::le, CompareOp::ge, a, b);
+}
+Tensor operator>(const TensorOrNumber& a, const TensorOrNumber& b) {
+  return comparison("gt", CompareOp::gt, CompareOp::lt, a, b);
+}
+Tensor operator>=(const TensorOrNumber& a, const TensorOrNumber& b) {
+  return comparison("ge", CompareOp::ge, CompareOp::le, a, b);
+}
+
+Tensor operator&(const Tensor& a, const Tensor& b) { return logical("logical_and", BinaryOp::min, a, b); }
+Tensor operator|(const Tensor& a, const Tensor& b) { return logical("logical_or", BinaryOp::max, a, b); }
+
+Tensor operator~(const Tensor& x) {
+  const OpScope scope("logical_not");
+  check_dtype("the operand", x, boolean);
+  return x == 0;
+}
+
+Tensor where(const Tensor& condition, const TensorOrNumber& a, const TensorOrNumber& b) {
+  const OpScope scope("where");
+  check_dtype("the condition", condition, boolean);
+  const TensorOptions for_numbers{a.number().is_integer() && b.number().is_integer() ? i64 : f32, condition.device()};
+  Pair pair(a, b, &for_numbers);
+  pair.shape = broadcast_shapes(condition.shape(), pair.shape);
+  Tensor y = empty(pair.shape, pair.options);
+  check_same_device("the condition", condition, "an operand", y);
+  if (y.numel() > 0) primitives(y).where(view(y), view(condition, pair.shape), pair.first(), pair.second());
+  record("where", {pair.a, pair.b}, {y}, {condition},
+         [left = pair.left.shape, right = pair.right.shape](Backward& step) {
+           if (step.needs(0)) give_summed(step, 0, where(step.saved(0), step.grad(), 0), left);
+           if (step.needs(1)) give_summed(step, 1, where(step.saved(0), 0, step.grad()), right);
+         });
+  return y;
+}
+
+Tensor masked_fill(const Tensor& x, const Tensor& mask, Scalar value) {
+  const OpScope scope("masked_fill");
+  check_dtype("mask", mask, boolean);
+  check_broadcasts_to("mask", mask, x.shape());
+  return where(mask, value, x);
+}
+
+}  // namespace retape

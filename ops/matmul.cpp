@@ -1,0 +1,156 @@
+#include <retape/ops/matmul.hpp>
+#include <retape/ops/support.hpp>
+
+namespace retape {
+namespace {
+
+using namespace detail;
+
+/// A matrix or a batch of them as gemm's [batch, rows, columns]; absent if the strides do not allow it.
+View matrix_view(const Tensor& x, bool transposed = false) {
+  View result = view(x);
+  if (x.rank() == 2) {
+    result.shape.insert(0, 1);
+    result.strides.insert(0, 0);
+  }
+  if (transposed) {
+    std::swap(result.shape[1], result.shape[2]);
+    std::swap(result.strides[1], result.strides[2]);
+  }
+  for (const int inner : {2, 1}) {
+    const int outer = 3 - inner;
+    if (result.shape[inner] > 1 && result.strides[inner] != 1) continue;
+    if (result.shape[outer] > 1 && result.strides[outer] < result.shape[inner]) continue;
+    result.strides[inner] = 1;
+    result.strides[outer] = std::max(result.strides[outer], result.shape[inner]);
+    return result;
+  }
+  return {};
+}
+
+/// x under a shape of two or three axes, with no history, and copied only if gemm cannot read it as it is.
+Tensor matrices(const Tensor& x, const Shape& shape) {
+  const Tensor result = x.shape() == shape ? alias(x) : alias(x).reshape(shape);
+  return result.numel() == 0 || matrix_view(result) ? result : raw_clone(result, x.options());
+}
+
+/// The result of matrices(), and how to read it.
+struct Factor {
+  const Tensor& tensor;
+  bool transposed = false;
+};
+
+void multiply(const Tensor& c, const Factor& a, const Factor& b, const Tensor& bias = {}, bool accumulate = false) {
+  if (c.numel() == 0) return;
+  if (a.tensor.numel() > 0)
+    primitives(c).gemm({matrix_view(a.tensor, a.transposed), matrix_view(b.tensor, b.transposed), matrix_view(c),
+                        view(bias), accumulate});
+  else if (bias.defined()) raw_copy(c, bias);
+  else if (!accumulate) primitives(c).fill(view(c), 0);
+}
+
+/// Gives an input the product as its gradient, letting gemm add it to an earlier one.
+void give_product(Backward& step, std::size_t input, const Shape& shape, const Factor& a, const Factor& b) {
+  if (!step.needs(input)) return;
+  Tensor total = step.accumulator(input);
+  const bool accumulate = total.defined();
+  if (!accumulate) total = empty(shape, a.tensor.options());
+  const Shape matrix{shape.product(0, shape.rank() - 1), shape[-1]};
+  multiply(alias(total, matrix, contiguous_strides(matrix), total.state().offset), a, b, {}, accumulate);
+  if (!accumulate) step.give(input, std::move(total));
+}
+
+/// Tensor cores want rows that start at multiples of 16 bytes, which a vocabulary such as 50257 would not give.
+Tensor empty_rows(const Shape& shape, const TensorOptions& options) {
+  constexpr std::int64_t kAlignment = 8, kWide = 64;
+  Shape padded = shape;
+  padded[-1] = (shape[-1] + kAlignment - 1) / kAlignment * kAlignment;
+  if (!options.device.is_gpu() || size_of(options.dtype) != 2 || shape[-1] < kWide || padded == shape)
+    return empty(shape, options);
+  return alias(empty(padded, options), shape, contiguous_strides(padded), 0);
+}
+
+/// x [..., in] times one matrix: [in, out], or if transposed [out, in]. All leading axes become rows of one product.
+Tensor dense(std::string_view name, const Tensor& x, const Tensor& weight, bool transposed, const Tensor& bias) {
+  const std::int64_t rows = x.shape().product(0, x.rank() - 1), width = weight.size(transposed ? 0 : 1);
+  const Tensor a = matrices(x, {rows, x.size(-1)}), b = matrices(weight, weight.shape());
+  Shape shape = x.shape();
+  shape[-1] = width;
+  Tensor y = empty_rows(shape, x.options());
+  multiply(alias(y, {rows, width}, {y.rank() > 1 ? y.strides()[-2] : width, 1}, 0), {a}, {b, transposed},
+           raw_contiguous(bias));
+
+  record(name, {x, weight, bias}, {y}, {needs_grad(weight) ? a : Tensor{}, needs_grad(x) ? b : Tensor{}},
+         [rows, width, transposed, x_shape = x.shape(), weight_shape = weight.shape()](Backward& step) {
+           const Tensor dy = matrices(step.grad(), {rows, width});
+           give_summed(step, 2, dy, {width});
+           if (transposed) give_product(step, 1, weight_shape, {dy, true}, {step.saved(0)});
+           else give_product(step, 1, weight_shape, {step.saved(0), true}, {dy});
+           give_product(step, 0, x_shape, {dy}, {step.saved(1), !transposed});
+         });
+  return y;
+}
+
+Shape batch_of(const Shape& shape) { return Shape(std::span(shape.begin(), shape.end() - 2)); }
+
+/// The product of two batches of matrices, with no history.
+Tensor batched(const Tensor& a, const Tensor& b) {
+  const Shape batch = broadcast_shapes(batch_of(a.shape()), batch_of(b.shape()));
+  const auto over_batch = [&](std::int64_t rows, std::int64_t columns) {
+    Shape shape = batch;
+    shape.push_back(rows);
+    shape.push_back(columns);
+    return shape;
+  };
+  const auto stacked = [&](const Tensor& x) {
+    return matrices(alias(x).expand(over_batch(x.size(-2), x.size(-1))), {batch.numel(), x.size(-2), x.size(-1)});
+  };
+  Tensor y = empty(over_batch(a.size(-2), b.size(-1)), a.options());
+  multiply(stacked(y), {stacked(a)}, {stacked(b)});
+  return y;
+}
+
+}  // namespace
+
+Tensor matmul(const Tensor& a, const Tensor& b) {
+  const OpScope scope("matmul");
+  check_floating("the first operand", a);
+  check_alike("the first operand", a, "the second", b);
+  if (a.rank() == 0 || b.rank() == 0) fail<ShapeError>("{} and {} must both have an axis", a.shape(), b.shape());
+  const std::int64_t depth = b.size(b.rank() == 1 ? 0 : -2);
+  if (a.size(-1) != depth) fail<ShapeError>("{} ends in {}, but {} needs {}", a.shape(), a.size(-1), b.shape(), depth);
+  for (int axis = -std::min(a.rank(), b.rank()); axis < -2; ++axis)
+    if (a.size(axis) != b.size(axis) && a.size(axis) != 1 && b.size(axis) != 1)
+      fail<ShapeError>("the batch axes of {} and {} do not broadcast: {} against {}", a.shape(), b.shape(),
+                       a.size(axis), b.size(axis));
+
+  if (b.rank() == 1) return matmul(a, b.unsqueeze(1)).squeeze(-1);
+  if (b.rank() == 2) return dense("matmul", a, b, false, {});
+  if (a.rank() == 1) return matmul(a.unsqueeze(0), b).squeeze(-2);
+  Tensor y = batched(a, b);
+  record("matmul", {a, b}, {y}, {needs_grad(b) ? a : Tensor{}, needs_grad(a) ? b : Tensor{}},
+         [left = a.shape(), right = b.shape()](Backward& step) {
+           if (step.needs(0)) give_summed(step, 0, batched(step.grad(), step.saved(1).transpose(-1, -2)), left);
+           if (step.needs(1)) give_summed(step, 1, batched(step.saved(0).transpose(-1, -2), step.grad()), right);
+         });
+  return y;
+}
+
+Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  const OpScope scope("linear");
+  check_floating("input", x);
+  check_alike("input", x, "weight", weight);
+  if (weight.rank() != 2) fail<ShapeError>("weight {} must be [out, in]", weight.shape());
+  if (x.rank() == 0)
+    fail<ShapeError>("input [] has no axis, weight {} needs one of {}", weight.shape(), weight.size(1));
+  if (x.size(-1) != weight.size(1))
+    fail<ShapeError>("input {} ends in {}, weight {} needs {}", x.shape(), x.size(-1), weight.shape(), weight.size(1));
+  if (bias.defined()) {
+    check_alike("input", x, "bias", bias);
+    if (bias.shape() != Shape{weight.size(0)})
+      fail<ShapeError>("bias is {}, weight {} needs [{}]", bias.shape(), weight.shape(), weight.size(0));
+  }
+  return dense("linear", x, weight, true, bias);
+}
+
+}  // namespace retape

@@ -1,0 +1,194 @@
+#include <algorithm>
+#include <limits>
+#include <retape/ops/elementwise.hpp>
+#include <retape/ops/indexing.hpp>
+#include <retape/ops/reductions.hpp>
+#include <retape/ops/support.hpp>
+#include <utility>
+
+namespace retape {
+namespace {
+
+using namespace detail;
+
+/// The shapes of a reduction.
+struct Plan {
+  Shape input;
+  Shape kept;  // with 1 for each reduced axis
+  Shape result;
+  std::int64_t count = 1;  // of the elements behind each result
+
+  Plan(const Tensor& x, const Axes& axes, bool keepdim) : input(x.shape()), kept(input) {
+    const Shape chosen = axes.list ? checked_axes(*axes.list, input) : Shape{};
+    for (int axis = 0; axis < input.rank(); ++axis) {
+      const bool reduced = !axes.list || std::ranges::count(chosen, axis) > 0;
+      if (reduced) count *= std::exchange(kept[axis], 1);
+      if (!reduced || keepdim) result.push_back(kept[axis]);
+    }
+  }
+
+  Tensor spread(const Tensor& reduced) const { return reduced.reshape(kept).expand(input); }
+};
+
+/// Reduces x, into a contiguous out, over the axes where `kept` differs from its shape.
+void reduce_into(ReduceOp op, const Tensor& out, const Tensor& x, const Shape& kept, bool accumulate = false) {
+  if (out.numel() == 0) return;
+  if (x.numel() == 0) {
+    if (op != ReduceOp::sum && op != ReduceOp::mean) fail<ShapeError>("{} has no elements to choose from", x.shape());
+    if (!accumulate)
+      primitives(out).fill(view(out), op == ReduceOp::sum ? 0 : std::numeric_limits<double>::quiet_NaN());
+    return;
+  }
+  // The kernel reduces one run of axes, so kept axes among or before them go in front.
+  int last = x.rank() - 1;
+  while (last >= 0 && kept[last] == x.shape()[last]) --last;
+  Shape order;
+  for (const bool reduced : {false, true})
+    for (int axis = 0; axis <= last; ++axis)
+      if ((kept[axis] != x.shape()[axis]) == reduced) order.push_back(axis);
+  for (int axis = last + 1; axis < x.rank(); ++axis) order.push_back(axis);
+
+  const Tensor in = raw_contiguous(std::ranges::is_sorted(order) ? x : alias(x).permute(order));
+  const std::int64_t outer = kept.product(0, last + 1), inner = kept.product(last + 1, x.rank());
+  primitives(x).reduce(op, view_as(out, {outer, inner}), view_as(in, {outer, x.numel() / out.numel(), inner}),
+                       accumulate);
+}
+
+Tensor reduced(ReduceOp op, const Tensor& x, const Plan& plan) {
+  const bool indices = op == ReduceOp::argmax || op == ReduceOp::argmin;
+  Tensor y = empty(plan.result, {indices ? i64 : x.dtype(), x.device()});
+  reduce_into(op, y, x, plan.kept);
+  return y;
+}
+
+Tensor summable(const Tensor& x) { return is_floating(x.dtype()) ? x : x.to(i64); }
+
+Tensor extreme(std::string_view name, ReduceOp op, const Tensor& x, const Axes& axes, const ReduceOptions& options) {
+  const OpScope scope(name);
+  const Plan plan(x, axes, options.keepdim);
+  Tensor y = reduced(op, x, plan);
+  record(name, {x}, {y}, {x, y}, [plan, axes](Backward& step) {
+    const Tensor dy = widened(step.grad()).reshape(plan.kept);
+    const Tensor chosen = (step.saved(0) == plan.spread(step.saved(1))).to(dy.dtype());
+    step.give(0, (chosen * (dy / sum(chosen, axes, {.keepdim = true}))).to(step.grad().dtype()));
+  });
+  return y;
+}
+
+Tensor running_sum(const Tensor& x, int axis, bool reverse) {
+  const Shape lines{x.shape().product(0, axis), x.shape()[axis], x.shape().product(axis + 1, x.rank())};
+  Tensor y = empty(x.shape(), x.options());
+  if (y.numel() > 0) primitives(x).cumsum(view_as(y, lines), view_as(raw_contiguous(x), lines), reverse);
+  return y;
+}
+
+}  // namespace
+
+void detail::give_summed(Backward& step, std::size_t input, const Tensor& gradient, const Shape& shape) {
+  if (!step.needs(input)) return;
+  if (gradient.shape() == shape) return step.give(input, gradient);
+  if (gradient.numel() == shape.numel()) return step.give(input, gradient.reshape(shape));
+  Shape kept = shape;
+  while (kept.rank() < gradient.rank()) kept.insert(0, 1);
+  if (const Tensor total = step.accumulator(input); total.defined())
+    return reduce_into(ReduceOp::sum, total, gradient, kept, true);
+  Tensor total = empty(shape, gradient.options());
+  reduce_into(ReduceOp::sum, total, gradient, kept);
+  step.give(input, std::move(total));
+}
+
+Tensor sum(const Tensor& x, const Axes& axes, const ReduceOptions& options) {
+  const OpScope scope("sum");
+  const Plan plan(x, axes, options.keepdim);
+  Tensor y = reduced(ReduceOp::sum, summable(x), plan);
+  record("sum", {x}, {y}, {}, [plan](Backward& step) { step.give(0, plan.spread(step.grad())); });
+  return y;
+}
+
+Tensor mean(const Tensor& x, const Axes& axes, const ReduceOptions& options) {
+  const OpScope scope("mean");
+  check_floating("input", x);
+  const Plan plan(x, axes, options.keepdim);
+  Tensor y = reduced(ReduceOp::mean, x, plan);
+  record("mean", {x}, {y}, {}, [plan](Backward& step) { step.give(0, plan.spread(step.grad() / plan.count)); });
+  return y;
+}
+
+Tensor max(const Tensor& x, const Axes& axes, const ReduceOptions& options) {
+  return extreme("max", ReduceOp::max, x, axes, options);
+}
+
+Tensor min(const Tensor& x, const Axes& axes, const ReduceOptions& options) {
+  return extreme("min", ReduceOp::min, x, axes, options);
+}
+
+Tensor argmax(const Tensor& x, const Axes& axes, const ReduceOptions& options) {
+  const OpScope scope("argmax");
+  return reduced(ReduceOp::argmax, x, Plan(x, axes, options.keepdim));
+}
+
+Tensor argmin(const Tensor& x, const Axes& axes, const ReduceOptions& options) {
+  const OpScope scope("argmin");
+  return reduced(ReduceOp::argmin, x, Plan(x, axes, options.keepdim));
+}
+
+Tensor any(const Tensor& x, const Axes& axes, const ReduceOptions& options) {
+  const OpScope scope("any");
+  return sum(x != 0, axes, options) > 0;
+}
+
+Tensor all(const Tensor& x, const Axes& axes, const ReduceOptions& options) {
+  const OpScope scope("all");
+  return sum(x == 0, axes, options) == 0;
+}
+
+Tensor logsumexp(const Tensor& x, const Axes& axes, const ReduceOptions& options) {
+  const OpScope scope("logsumexp");
+  check_floating("input", x);
+  const Tensor wide = widened(x);
+  Tensor shift = (x.numel() > 0 ? max : sum)(wide.detach(), axes, {.keepdim = true});
+  shift = where(isfinite(shift), shift, 0);
+  const Tensor y = log(sum(exp(wide - shift), axes, options));
+  return (y + shift.reshape(y.shape())).to(x.dtype());
+}
+
+Tensor var(const Tensor& x, const Axes& axes, const VarOptions& options) {
+  const OpScope scope("var");
+  check_floating("input", x);
+  const Tensor wide = widened(x);
+  const Tensor squares = square(wide - mean(wide, axes, {.keepdim = true}));
+  const double freedom = static_cast<double>(Plan(x, axes, false).count) - static_cast<double>(options.correction);
+  return (sum(squares, axes, {.keepdim = options.keepdim}) / std::max(freedom, 0.0)).to(x.dtype());
+}
+
+Tensor cumsum(const Tensor& x, int axis) {
+  const OpScope scope("cumsum");
+  axis = checked_axis(axis, x.shape());
+  Tensor y = running_sum(summable(x), axis, false);
+  record("cumsum", {x}, {y}, {}, [axis](Backward& step) { step.give(0, running_sum(step.grad(), axis, true)); });
+  return y;
+}
+
+TopkResult topk(const Tensor& x, std::int64_t k, const TopkOptions& options) {
+  const OpScope scope("topk");
+  const int axis = checked_axis(options.axis, x.shape());
+  if (k < 0 || k > x.size(axis))
+    fail<ValueError>("k is {}, but axis {} of {} has size {}", k, axis, x.shape(), x.size(axis));
+  const Tensor rows = raw_contiguous(alias(x).transpose(axis, -1));
+  Shape shape = rows.shape();
+  shape[-1] = k;
+  Tensor values = empty(shape, x.options()), indices = empty(shape, {i64, x.device()});
+  if (values.numel() > 0) {
+    const std::int64_t count = values.numel() / k;
+    primitives(x).topk(view_as(values, {count, k}), view_as(indices, {count, k}), view_as(rows, {count, x.size(axis)}),
+                       options.largest);
+  }
+  values = values.transpose(axis, -1);
+  indices = indices.transpose(axis, -1);
+  record("topk", {x}, {values}, {indices}, [axis, from = x.shape()](Backward& step) {
+    step.give(0, scatter_add(raw_full({}, 0, step.grad().options()).expand(from), axis, step.saved(0), step.grad()));
+  });
+  return {values, indices};
+}
+
+}  // namespace retape
