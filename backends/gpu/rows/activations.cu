@@ -25,9 +25,11 @@ struct SwiGlu : RowKernel<T, 2, 3> {
   static constexpr int kBlocks = 2;
   Matrix<T> dup;
 
+  bool is_aligned_otherwise() const { return dup.has_aligned_rows(); }
+
   template <class Team>
   __device__ __forceinline__ void operator()(Team& team) const {
-    for (team.start(this->inputs); team.next(); team.refill()) {
+    for (team.start(); team.next(); team.refill()) {
       team.each_pack([&](int k) {
         const Pack<T> gate = team.raw(0, k), up = team.raw(1, k);
         const auto gated = team.map([&](int i) { return activation<UnaryOp::silu>(gate[i]); });
@@ -44,15 +46,16 @@ struct SwiGlu : RowKernel<T, 2, 3> {
 /// Its inputs are x, and for backward dy.
 template <class T, bool kBackward>
 struct BiasGelu : RowKernel<T, 2, kBackward ? 2 : 1> {
-  static constexpr bool kKeepsColumns = true;
   static constexpr int kBlocks = kBackward ? 1 : 2;
   ColumnVector bias;
   bool tanh;
   PartialSums dbias;
 
+  bool is_aligned_otherwise() const { return is_aligned(bias.data); }
+
   template <class Team>
   __device__ __forceinline__ void operator()(Team& team) const {
-    team.start(this->inputs);
+    team.start();
     typename Team::Held biases = team.load(bias), dbiases{};
     team.widen(biases, bias);
     for (; team.next(); team.refill()) {

@@ -14,13 +14,14 @@ struct RowKernel {
   using Summary = RowSummary;  // what a row is reduced to, if anything
   static constexpr int kPacks = kPacksHeld, kInputs = kInputCount;
   static constexpr bool kReduces = !std::is_void_v<Summary>;
-  static constexpr bool kKeepsColumns = false;
   static constexpr int kBlocks = 1;  // of the largest size, that one multiprocessor's registers must hold
 
   std::array<Matrix<T>, kInputs> inputs{};  // only the last may be absent
   Matrix<T> out{};
 
   constexpr const Matrix<T>& anchor() const { return out.data != nullptr ? out : inputs[0]; }
+  /// A kernel with more operands hides this.
+  static bool is_aligned_otherwise() { return true; }
 };
 
 /// The simplest summary of a row.
@@ -35,10 +36,11 @@ struct NoLink {
   __device__ explicit NoLink(const RowPlan& /*plan*/) {}
 };
 
-template <class Kernel, class Link>
-__global__ void RETAPE_LAUNCH_BOUNDS(kMaxRowBlock, Kernel::kBlocks)
+template <class Kernel, bool kTidy, class Link>
+__global__ void RETAPE_LAUNCH_BOUNDS(kMaxRowBlock, kTidy ? Kernel::kBlocks : 1)
     run_rows(const RETAPE_GRID_CONSTANT Kernel kernel, const RETAPE_GRID_CONSTANT RowPlan plan) {
-  Team<typename Kernel::Element, Kernel::kPacks, Kernel::kInputs, Link> team(plan, kernel.anchor());
+  Team<typename Kernel::Element, Kernel::kPacks, Kernel::kInputs, kTidy, Link> team(plan, kernel.inputs,
+                                                                                    kernel.anchor());
   await_previous_kernel();
   kernel(team);
 }
@@ -46,9 +48,13 @@ __global__ void RETAPE_LAUNCH_BOUNDS(kMaxRowBlock, Kernel::kBlocks)
 template <class Kernel>
 using RowEntry = void (*)(Kernel, RowPlan);
 
-/// run_rows for a Hopper cluster; defined in sm90/.
+template <class Kernel, class Link>
+RowEntry<Kernel> row_entry(bool tidy) {
+  return tidy ? run_rows<Kernel, true, Link> : run_rows<Kernel, false, Link>;
+}
+/// The same for a Hopper cluster; defined in sm90/.
 template <class Kernel>
-RowEntry<Kernel> cluster_entry();
+RowEntry<Kernel> cluster_entry(bool tidy);
 inline constexpr int kMaxCluster = 16;
 
 /// A planned launch. Planning comes first, because the scratch for column sums depends on it.
@@ -57,25 +63,25 @@ class RowLaunch {
  public:
   RowLaunch(const Kernel& kernel, const Shape& shape, bool sums_columns = false) {
     constexpr int kSize = kPackSize<typename Kernel::Element>;
-    const RowProblem problem{
-        .rows = shape[0],
-        .width = shape[1],
-        .pack_size = kSize,
-        .most_packs = Kernel::kPacks,
-        .inputs = Kernel::kInputs - (kernel.inputs.back().data == nullptr ? 1 : 0),
-        .ragged = !is_aligned(kernel.anchor().data) || (shape[0] > 1 && kernel.anchor().stride % kSize != 0),
-        .reduces = Kernel::kReduces,
-        .keeps_columns = Kernel::kKeepsColumns,
-        .sums_columns = sums_columns};
+    const RowProblem problem{.rows = shape[0],
+                             .width = shape[1],
+                             .pack_size = kSize,
+                             .most_packs = Kernel::kPacks,
+                             .inputs = Kernel::kInputs - (kernel.inputs.back().data == nullptr ? 1 : 0),
+                             .ragged = !kernel.anchor().has_aligned_rows(),
+                             .reduces = Kernel::kReduces,
+                             .sums_columns = sums_columns};
+    bool tidy = shape[1] % kSize == 0 && kernel.out.has_aligned_rows() && kernel.is_aligned_otherwise();
+    for (const auto& input : kernel.inputs) tidy = tidy && input.has_aligned_rows();
     const Properties& device = properties();
     const int cluster = kNvidiaTiers && tier() == Tier::hopper ? kMaxCluster : 1;
     plan_ = plan_rows(problem, {device.warp_size, device.multiprocessors, device.shared_limit, cluster});
     config_ = {.grid = plan_.slices, .block = plan_.block(), .shared_bytes = plan_.shared_bytes(), .early = true};
-    if constexpr (Kernel::kReduces) entry_ = run_rows<Kernel, MemoryLink<typename Kernel::Summary>>;
-    else entry_ = run_rows<Kernel, NoLink>;
+    if constexpr (Kernel::kReduces) entry_ = row_entry<Kernel, MemoryLink<typename Kernel::Summary>>(tidy);
+    else entry_ = row_entry<Kernel, NoLink>(tidy);
     if constexpr (Kernel::kReduces && kNvidiaTiers) {
       if (plan_.exchange == Exchange::cluster) {
-        entry_ = cluster_entry<Kernel>();
+        entry_ = cluster_entry<Kernel>(tidy);
         config_.cluster = plan_.slices;
       }
     }

@@ -19,14 +19,14 @@ struct Moments {
 };
 
 template <class Team>
-__device__ __forceinline__ Moments own_moments(const Team& team, const typename Team::Held& x) {
-  const float pivot = team.any_of(x[0]);
+__device__ __forceinline__ Moments own_moments(const Team& team) {
+  const float pivot = team.first_held();
   float sum = 0, squares = 0;
   team.each_pack([&](int k) {
-    const auto gaps = team.padded(k, team.map([&](int i) { return x[k][i] - pivot; }), 0);
+    const auto x = team.read(0, k, pivot);
     team.each([&](int i) {
-      sum += gaps[i];
-      squares += gaps[i] * gaps[i];
+      sum += x[i] - pivot;
+      squares += (x[i] - pivot) * (x[i] - pivot);
     });
   });
   const auto count = static_cast<float>(team.count());
@@ -53,49 +53,53 @@ struct Gain {
 /// Its inputs are x and the optional residual.
 template <class T, bool kCentered>
 struct Norm : RowKernel<T, 4, 2, std::conditional_t<kCentered, Moments, Total>> {
-  static constexpr bool kKeepsColumns = true;
   Matrix<T> sum;
   Gain gain;
   ColumnVector bias;
   float *means, *rstds;
   float eps, inverse_width;
 
+  bool is_aligned_otherwise() const {
+    return sum.has_aligned_rows() && is_aligned(gain.weight.data) && is_aligned(bias.data);
+  }
+
   template <class Team>
   __device__ __forceinline__ void operator()(Team& team) const {
-    team.start(this->inputs);
+    team.start();
     auto gains = team.load(gain.weight), biases = team.load(kCentered ? bias : ColumnVector{});
     gain.finish_loading(team, gains);
     team.widen(biases, bias);
 
-    while (team.next()) {
-      typename Team::Held x;
-      team.each_pack([&](int k) {
-        Pack<T> pack = team.raw(0, k);
-        if (sum.data != nullptr) {
-          const Pack<T> residual = team.raw(1, k);
-          pack = Pack<T>::from(team.map([&](int i) { return pack[i] + residual[i]; }));
-          team.write(sum, k, pack);
-        }
-        x[k] = kCentered ? pack.floats() : team.padded(k, pack.floats(), 0);
-      });
-      team.refill();
-
+    // The weights fill the registers, so the row is read from shared memory twice.
+    for (; team.next(); team.refill()) {
+      if (sum.data != nullptr) {
+        team.each_pack([&](int k) {
+          const Pack<T> x = team.raw(0, k), residual = team.raw(1, k);
+          const Pack<T> total = Pack<T>::from(team.map([&](int i) { return x[i] + residual[i]; }));
+          team.keep(k, total);
+          team.write(sum, k, total);
+        });
+      }
       float mean = 0, squares = 0;
       if constexpr (kCentered) {
-        Moments moments = own_moments(team, x);
+        Moments moments = own_moments(team);
         if (!team.reduce(moments)) continue;
         mean = moments.mean;
         squares = moments.squares;
       } else {
         Total total{0};
-        team.each_pack([&](int k) { team.each([&](int i) { total.value += x[k][i] * x[k][i]; }); });
+        team.each_pack([&](int k) {
+          const auto x = team.read(0, k);
+          team.each([&](int i) { total.value += x[i] * x[i]; });
+        });
         if (!team.reduce(total)) continue;
         squares = total.value;
       }
       const float rstd = fast_rsqrt(squares * inverse_width + eps);
       team.each_pack([&](int k) {
+        const Pack<T> x = team.raw(0, k);
         team.write(this->out, k, team.map([&](int i) {
-          return kCentered ? (x[k][i] - mean) * rstd * gains[k][i] + biases[k][i] : x[k][i] * rstd * gains[k][i];
+          return kCentered ? (x[i] - mean) * rstd * gains[k][i] + biases[k][i] : x[i] * rstd * gains[k][i];
         }));
       });
       if (rstds != nullptr && team.leads()) {
@@ -123,29 +127,28 @@ struct Projections {
 /// Its inputs are x, dy and the optional addend.
 template <class T>
 struct NormBackward : RowKernel<T, 2, 3, Projections> {
-  static constexpr bool kKeepsColumns = true;
   Gain gain;
   const float *means, *rstds;  // RMSNorm has no means
   float inverse_width;
   PartialSums dweight, dbias;
 
+  bool is_aligned_otherwise() const { return is_aligned(gain.weight.data); }
+
   template <class Team>
   __device__ __forceinline__ void operator()(Team& team) const {
-    team.start(this->inputs);
+    team.start();
     float upcoming_mean = team.upcoming(means), upcoming_rstd = team.upcoming(rstds);
     typename Team::Held gains = team.load(gain.weight), dweights{}, dbiases{};
     gain.finish_loading(team, gains);
 
-    while (team.next()) {
+    for (; team.next(); team.refill()) {
       const float mean = upcoming_mean, rstd = upcoming_rstd;
       upcoming_mean = team.upcoming(means);
       upcoming_rstd = team.upcoming(rstds);
       typename Team::Held normed, u;
-      std::array<Pack<T>, NormBackward::kPacks> addend;
       Projections sums = Projections::identity();
       team.each_pack([&](int k) {
         const auto x = team.read(0, k, mean), dy = team.read(1, k);
-        addend[k] = this->inputs[2].data != nullptr ? team.raw(2, k) : Pack<T>{};
         team.each([&](int i) {
           normed[k][i] = (x[i] - mean) * rstd;
           u[k][i] = dy[i] * gains[k][i];
@@ -155,13 +158,13 @@ struct NormBackward : RowKernel<T, 2, 3, Projections> {
           sums.along += u[k][i] * normed[k][i];
         });
       });
-      team.refill();
       if (!team.reduce(sums) || this->out.data == nullptr) continue;
 
       const float level = means != nullptr ? sums.level * inverse_width : 0, along = sums.along * inverse_width;
       team.each_pack([&](int k) {
+        const Pack<T> addend = this->inputs[2].data != nullptr ? team.raw(2, k) : Pack<T>{};
         team.write(this->out, k,
-                   team.map([&](int i) { return (u[k][i] - level - normed[k][i] * along) * rstd + addend[k][i]; }));
+                   team.map([&](int i) { return (u[k][i] - level - normed[k][i] * along) * rstd + addend[i]; }));
       });
     }
     team.store_column_sums(dweight.own(), dweights);

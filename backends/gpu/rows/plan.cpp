@@ -36,7 +36,10 @@ RowPlan plan_rows(const RowProblem& problem, const RowLimits& limits) {
   packs = std::min<std::int64_t>(packs, problem.most_packs);
   std::int64_t threads = ceil_div(needed, packs), slices = 1;
 
-  RowPlan plan{.rows = problem.rows, .width = problem.width, .inputs = problem.inputs};
+  RowPlan plan{.rows = problem.rows,
+               .width = problem.width,
+               .stage_bytes = static_cast<int>(thread_bytes),
+               .inputs = problem.inputs};
   const bool clusters = limits.cluster > 1 && threads <= limits.cluster * most_threads;
   if (threads > slice_threads && (!problem.reduces || clusters || threads > most_threads)) {
     slices = ceil_div(threads, slice_threads);
@@ -53,7 +56,7 @@ RowPlan plan_rows(const RowProblem& problem, const RowLimits& limits) {
   plan.slices = static_cast<int>(slices);
   plan.packs = static_cast<int>(ceil_div(needed, team * slices));
   const auto stage = static_cast<std::int64_t>(plan.shared_bytes());
-  plan.stages = static_cast<int>(std::clamp<std::int64_t>(shared / stage, 1, knob(problem, "RT_STAGES", 2)));
+  plan.stages = static_cast<int>(std::clamp<std::int64_t>(shared / stage, 1, knob(problem, "RT_STAGES", 3)));
   return plan;
 }
 

@@ -19,7 +19,6 @@ struct RowProblem {
   int inputs = 0;       // tensors read for each row
   bool ragged = false;  // some rows start inside a pack
   bool reduces = false;
-  bool keeps_columns = false;  // a thread holds weights or sums, which makes it costly to start
   bool sums_columns = false;
 };
 
@@ -40,17 +39,18 @@ enum class Exchange : std::uint8_t {
 
 struct RowPlan {
   std::int64_t rows = 0, width = 0;
-  int packs = 0;   // for each thread
-  int team = 0;    // threads: a power of two below the warp size, or whole warps
-  int teams = 0;   // for each block
-  int slices = 1;  // for each row
+  int packs = 0;        // for each thread
+  int team = 0;         // threads: a power of two below the warp size, or whole warps
+  int teams = 0;        // for each block
+  int slices = 1;       // for each row
+  int stage_bytes = 0;  // for each thread
   int inputs = 0;
   int stages = 1;  // rows that are fetched ahead into shared memory
   Exchange exchange = Exchange::none;
   void* published = nullptr;  // [rows, slices], for two launches
 
   constexpr int block() const { return team * teams; }
-  constexpr std::size_t shared_bytes() const { return std::size_t{16} * block() * packs * inputs * stages; }
+  constexpr std::size_t shared_bytes() const { return static_cast<std::size_t>(block()) * stage_bytes * stages; }
 };
 
 RowPlan plan_rows(const RowProblem& problem, const RowLimits& limits);

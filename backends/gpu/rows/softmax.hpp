@@ -49,7 +49,7 @@ struct Softmax : RowKernel<T, 4, 1, Exponentials> {
 
   template <class Team>
   __device__ __forceinline__ void operator()(Team& team) const {
-    for (team.start(this->inputs); team.next();) {
+    for (team.start(); team.next();) {
       typename Team::Held held;
       const Exponentials own = exponentiate(team, held, log);
       Exponentials row = own;
@@ -69,7 +69,7 @@ struct SoftmaxBackward : RowKernel<T, 4, 2, Total> {
 
   template <class Team>
   __device__ __forceinline__ void operator()(Team& team) const {
-    for (team.start(this->inputs); team.next();) {
+    for (team.start(); team.next();) {
       typename Team::Held y, dy;
       Total total{0};
       team.each_pack([&](int k) {
@@ -102,7 +102,6 @@ struct Logits {
 /// Its output is the optional gradient. CrossEntropyArgs describes the rest.
 template <class T>
 struct CrossEntropy : RowKernel<T, 4, 1, Logits> {
-  static constexpr int kBlocks = 2;
   const std::int64_t* targets;
   std::int64_t classes, ignore_index;
   float smoothing, smoothing_each;  // the second is divided by the number of classes
@@ -115,7 +114,7 @@ struct CrossEntropy : RowKernel<T, 4, 1, Logits> {
   template <class Team>
   __device__ __forceinline__ void operator()(Team& team) const {
     if (presumed_unit && *upstream == 1) return;
-    team.start(this->inputs);
+    team.start();
     const float weight = factor != nullptr ? *factor : 1;
     for (std::int64_t upcoming = team.upcoming(targets); team.next();) {
       const std::int64_t target = upcoming;

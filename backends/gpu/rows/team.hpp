@@ -1,7 +1,7 @@
 #pragma once
 
 // One thread's view of a row kernel. A kernel reads:
-//   for (team.start(inputs); team.next();) { read packs; team.refill(); team.reduce(summary); write packs }
+//   for (team.start(); team.next();) { read packs; team.refill(); team.reduce(summary); write packs }
 // A thread keeps the same columns from row to row. Its next rows are on their way into shared memory meanwhile,
 // each thread into slots of its own, so fetching needs no barrier.
 
@@ -16,7 +16,8 @@ struct Matrix {
   std::int64_t stride = 0;
 
   Matrix() = default;
-  explicit Matrix(const View& view) : data(view.as<T>()), stride(view ? view.strides[0] : 0) {}
+  explicit Matrix(const View& view) : data(view.as<T>()), stride(view && view.shape[0] > 1 ? view.strides[0] : 0) {}
+  bool has_aligned_rows() const { return is_aligned(data) && stride % kPackSize<T> == 0; }
 };
 
 /// One number for each column, in the kernel's dtype or in f32; absent if null.
@@ -27,6 +28,14 @@ struct ColumnVector {
   ColumnVector() = default;
   explicit ColumnVector(const View& view) : data(view.data), wide(view.dtype == f32) {}
 };
+
+/// Like warp_reduce, in less code.
+template <class Summary>
+__device__ __forceinline__ Summary merge_lanes(Summary summary, int lanes) {
+#pragma unroll 1
+  for (int mask = lanes / 2; mask > 0; mask /= 2) summary = summary + shuffle_xor(summary, mask);
+  return summary;
+}
 
 /// Combines the slices of a row through memory, across two launches.
 template <class Summary>
@@ -50,7 +59,8 @@ struct MemoryLink {
   }
 };
 
-template <class T, int kPacks, int kInputs, class Link>
+/// In a tidy launch, every row and vector is made of whole, aligned packs, and nothing needs masking.
+template <class T, int kPacks, int kInputs, bool kTidy, class Link>
 class Team {
  public:
   static constexpr int kSize = kPackSize<T>;
@@ -59,49 +69,56 @@ class Team {
   using Inputs = std::array<Matrix<T>, kInputs>;
 
   /// Packs are cut where the anchor's rows are aligned.
-  __device__ __forceinline__ Team(const RowPlan& plan, const Matrix<T>& anchor) : plan_(plan), link_(plan) {
+  __device__ __forceinline__ Team(const RowPlan& plan, const Inputs& inputs, const Matrix<T>& anchor)
+      : plan_(plan), inputs_(inputs), link_(plan) {
     index_ = static_cast<int>(threadIdx.x / static_cast<unsigned>(plan.team));
     row_ = std::int64_t{blockIdx.y} * plan.teams + index_;
-    const auto shift =
-        static_cast<int>((reinterpret_cast<std::uintptr_t>(anchor.data) / sizeof(T) + row_ * anchor.stride) % kSize);
+    const auto first = reinterpret_cast<std::uintptr_t>(anchor.data) / sizeof(T) + row_ * anchor.stride;
+    const int shift = kTidy ? 0 : static_cast<int>(first % kSize), offset = member() * kSize - shift;
     const std::int64_t slice_start = std::int64_t{blockIdx.x} * plan.packs * span();
-    const int offset = member() * kSize - shift;
-    column_ = slice_start + offset;
+    column_ = pinned(slice_start + offset);
     const auto remaining = static_cast<int>(std::min<std::int64_t>(plan.width - slice_start, 1 << 30)) - offset;
 #pragma unroll
     for (int k = 0; k < kPacks; ++k) {
       const int count = k < plan.packs ? std::clamp(remaining - k * span(), 0, +kSize) : 0;
+      packs_ += count > 0 ? 1 : 0;
       columns_ |= ((1U << count) - 1) << (k * kSize);
     }
     if (column_ < 0) columns_ &= ~0U << shift;
+    enable(true);
+    slots_ = pinned(warp_id() * plan.stages * stage_size() + lane_id() * kSize);
   }
 
-  /// Starts fetching the first plan.inputs of the inputs.
-  __device__ __forceinline__ void start(const Inputs& inputs) {
-    inputs_ = &inputs;
+  /// Starts fetching the first rows.
+  __device__ __forceinline__ void start() {
 #pragma unroll 1
     for (int stage = 0; stage < plan_.stages; ++stage) fetch(row_ + stage * step(), stage);
     row_ -= step();
   }
-  /// Waits for the next row. When a block's other teams have a row and this one has none, it gets one of no columns.
+  /// Waits for the next row. When a block's other teams have a row and this one has none, it gets one of no packs.
   __device__ __forceinline__ bool next() {
     row_ += step();
+    if (row_ - index_ >= plan_.rows) {
+      enable(true);
+      return false;
+    }
     ++turn_;
     stage_ = stage_ + 1 == plan_.stages ? 0 : stage_ + 1;
-    live_ = has_row() ? columns_ : 0;
+    enable(has_row());
     if (plan_.stages == 1) await_copies<0>();
     else if (plan_.stages == 2) await_copies<1>();
     else await_copies<2>();
-    return row_ - index_ < plan_.rows;
+    return true;
   }
-  /// Call once the row has been read.
+  /// Call once the row has been read for the last time.
   __device__ __forceinline__ void refill() { fetch(row_ + plan_.stages * step(), stage_); }
 
   __device__ __forceinline__ std::int64_t row() const { return row_; }
   __device__ __forceinline__ bool has_row() const { return row_ < plan_.rows; }
   /// True for one thread of each row.
   __device__ __forceinline__ bool leads() const { return member() == 0 && blockIdx.x == 0 && has_row(); }
-  __device__ __forceinline__ int count() const { return __popc(live_); }
+  /// How many of the row's elements this thread holds.
+  __device__ __forceinline__ int count() const { return kTidy ? live_packs_ * kSize : __popc(live_columns_); }
   /// A per-row value for the row that next() will give, so that it has arrived by then.
   template <class U>
   __device__ __forceinline__ U upcoming(const U* values) const {
@@ -112,23 +129,33 @@ class Team {
   __device__ __forceinline__ void each_pack(const Body& body) const {
 #pragma unroll
     for (int k = 0; k < kPacks; ++k) {
-      if (k == 0 || k < plan_.packs) body(k);
+      if (k < live_packs_) body(k);
     }
   }
+  template <class F>
+  __device__ __forceinline__ static void each(const F& action) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) action(i);
+  }
+  template <class F>
+  __device__ __forceinline__ static Values map(const F& element) {
+    Values values;
+    each([&](int i) { values[i] = element(i); });
+    return values;
+  }
+
   /// Replaces what lies outside the row.
   __device__ __forceinline__ Values padded(int k, Values values, float pad) const {
-    if (bits(live_, k) == kWhole) return values;
-    return map([&](int i) { return (bits(live_, k) >> i & 1) != 0 ? values[i] : pad; });
+    if (bits(k) == kWhole) return values;
+    return map([&](int i) { return (bits(k) >> i & 1) != 0 ? values[i] : pad; });
   }
-  /// An element of the first pack that lies inside the row, or 0 if the thread has none.
-  __device__ __forceinline__ float any_of(const Values& first) const {
-    float chosen = first[0];
-    if ((live_ & 1) != 0) return chosen;
-    chosen = 0;
-    each([&](int i) { chosen = (live_ >> i & 1) != 0 ? first[i] : chosen; });
-    return chosen;
+  /// The first input's first element among those that this thread holds, or 0 if it holds none.
+  __device__ __forceinline__ float first_held() const {
+    return live_packs_ > 0 ? to_float(slot(stage_, 0, 0)[kTidy || column_ >= 0 ? 0 : -column_]) : 0;
   }
   __device__ __forceinline__ Pack<T> raw(int input, int k) const { return load_pack<kSize>(slot(stage_, input, k)); }
+  /// Replaces the first input's pack, for the next time that it is read.
+  __device__ __forceinline__ void keep(int k, const Pack<T>& pack) const { store_pack(slot(stage_, 0, k), pack); }
   __device__ __forceinline__ Values read(int input, int k, float pad = 0) const {
     return padded(k, raw(input, k).floats(), pad);
   }
@@ -139,7 +166,7 @@ class Team {
     int place = -1;
     each_pack([&](int k) {
       const auto i = static_cast<unsigned>(distance - k * span());
-      if (i >= kSize || !has_row()) return;
+      if (i >= kSize) return;
       value = to_float(slot(stage_, 0, k)[i]);
       place = distance;
     });
@@ -149,7 +176,7 @@ class Team {
     return *(out.data + row_ * out.stride + column_ + place);
   }
   __device__ __forceinline__ void write(const Matrix<T>& out, int k, const Pack<T>& pack) const {
-    store_part(&element(out, k * span()), pack, bits(live_, k));
+    store_part(&element(out, k * span()), pack, bits(k));
   }
   __device__ __forceinline__ void write(const Matrix<T>& out, int k, const Values& values) const {
     write(out, k, Pack<T>::from(values));
@@ -158,14 +185,14 @@ class Team {
   /// Merges the summaries of all the row's threads with +. False means that this launch must write no results.
   template <class Summary>
   __device__ __forceinline__ bool reduce(Summary& summary) {
-    summary = warp_reduce(link_.contribution(plan_, row_, summary), Sum{}, plan_.team);
+    summary = link_.contribution(plan_, row_, summary);
+    summary = plan_.team >= kWarpSize ? warp_reduce(summary, Sum{}) : merge_lanes(summary, plan_.team);
     if (plan_.team > kWarpSize) {
       __shared__ Summary by_warp[2][kMaxWarps];  // a warp can be one turn ahead of the others
       const int warps = plan_.team / kWarpSize, lanes = 1 << (32 - __clz(warps - 1)), lane = lane_id() & (lanes - 1);
       if (lane_id() == 0) by_warp[turn_ & 1][warp_id()] = summary;
       __syncthreads();
-      summary =
-          warp_reduce(lane < warps ? by_warp[turn_ & 1][index_ * warps + lane] : Summary::identity(), Sum{}, lanes);
+      summary = merge_lanes(lane < warps ? by_warp[turn_ & 1][index_ * warps + lane] : Summary::identity(), lanes);
     }
     return link_.complete(plan_, row_, turn_, summary);
   }
@@ -174,17 +201,15 @@ class Team {
   __device__ __forceinline__ Held load(const ColumnVector& vector) const {
     Held held{};
     if (vector.data == nullptr) return held;
-    each_pack([&](int k) {
-      if (sizeof(T) == 4 || vector.wide) held[k] = load_part<float>(vector.data, k).floats();
-      else reinterpret_words(held[k], load_part<T>(vector.data, k));
-    });
+    if (sizeof(T) == 4 || vector.wide) each_pack([&](int k) { held[k] = load_part<float>(vector.data, k).floats(); });
+    else each_pack([&](int k) { copy_words(held[k], load_part<T>(vector.data, k)); });
     return held;
   }
   __device__ __forceinline__ void widen(Held& held, const ColumnVector& vector) const {
     if (sizeof(T) == 4 || vector.wide) return;
     each_pack([&](int k) {
       Pack<T> pack;
-      reinterpret_words(pack, held[k]);
+      copy_words(pack, held[k]);
       held[k] = pack.floats();
     });
   }
@@ -197,66 +222,63 @@ class Team {
     float* table = dynamic_shared<float>();
     __syncthreads();
     float* own = (alone ? out : table + index_ * stride) + column_;
-    each_pack([&](int k) { store_part(own + k * span(), Pack<float, kSize>::from(sums[k]), bits(columns_, k)); });
+    each_pack([&](int k) { store_part(own + k * span(), Pack<float, kSize>::from(sums[k]), bits(k)); });
     if (alone) return;
     __syncthreads();
+#pragma unroll 1
     for (int column = threadIdx.x; column < plan_.width; column += blockDim.x) {
       float total = 0;
+#pragma unroll 4
       for (int team = 0; team < plan_.teams; ++team) total += table[team * stride + column];
       out[column] = total;
     }
-  }
-
-  template <class F>
-  __device__ __forceinline__ static Values map(const F& element) {
-    Values values;
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) values[i] = element(i);
-    return values;
-  }
-  template <class F>
-  __device__ __forceinline__ static void each(const F& action) {
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) action(i);
   }
 
  private:
   static constexpr unsigned kWhole = (1U << kSize) - 1;
   static_assert(kPacks * kSize <= 32, "one word marks a thread's columns");
 
-  __device__ __forceinline__ static unsigned bits(unsigned mask, int k) { return mask >> (k * kSize) & kWhole; }
-  __device__ __forceinline__ static bool aligned(const void* p) {
-    return reinterpret_cast<std::uintptr_t>(p) % 16 == 0;
+  __device__ __forceinline__ static bool aligned(const void* pointer) {
+    return kTidy || reinterpret_cast<std::uintptr_t>(pointer) % 16 == 0;
+  }
+  /// The same value, which the compiler now keeps in a register instead of working it out again at every use.
+  template <class U>
+  __device__ __forceinline__ static U pinned(U value) {
+    return shuffle(value, lane_id());
   }
   template <class To, class From>
-  __device__ __forceinline__ static void reinterpret_words(To& to, const From& from) {
+  __device__ __forceinline__ static void copy_words(To& to, const From& from) {
     __builtin_memcpy(static_cast<void*>(&to), &from, 16);
   }
 
+  __device__ __forceinline__ void enable(bool on) {
+    live_packs_ = on ? packs_ : 0;
+    live_columns_ = on ? columns_ : 0;
+  }
+  __device__ __forceinline__ unsigned bits(int k) const {
+    return kTidy ? kWhole : live_columns_ >> (k * kSize) & kWhole;
+  }
   __device__ __forceinline__ int member() const { return static_cast<int>(threadIdx.x) - index_ * plan_.team; }
   /// The columns from one of a thread's packs to its next.
   __device__ __forceinline__ int span() const { return plan_.team * kSize; }
   __device__ __forceinline__ int step() const { return static_cast<int>(gridDim.y) * plan_.teams; }
+  // Shared memory is [warps, stages, inputs, kPacks, lanes] packs.
+  __device__ __forceinline__ int stage_size() const { return plan_.inputs * kPacks * kWarpSize * kSize; }
   __device__ __forceinline__ T* slot(int stage, int input, int k) const {
-    return dynamic_shared<T>() +
-           (((stage * plan_.inputs + input) * plan_.packs + k) * blockDim.x + threadIdx.x) * kSize;
+    return dynamic_shared<T>() + (slots_ + stage * stage_size()) + (input * kPacks + k) * kWarpSize * kSize;
   }
 
   __device__ __forceinline__ void fetch(std::int64_t row, int stage) const {
 #pragma unroll
     for (int input = 0; input < kInputs; ++input) {
       if (input >= plan_.inputs || row >= plan_.rows) break;
-      const T* source = (*inputs_)[input].data + row * (*inputs_)[input].stride + column_;
+      const T* source = inputs_[input].data + row * inputs_[input].stride + column_;
+      // An aligned pack that reaches over the row's end still lies inside the allocation.
       if (aligned(source)) {
-        // A pack that reaches over the row's end still lies inside the allocation, which is aligned.
-#pragma unroll
-        for (int k = 0; k < kPacks; ++k) {
-          if (bits(columns_, k) != 0) copy_async(slot(stage, input, k), source + k * span());
-        }
+        each_pack([&](int k) { copy_async(slot(stage, input, k), source + k * span()); });
       } else {
 #pragma unroll 1
-        for (int k = 0; k < plan_.packs; ++k)
-          store_pack(slot(stage, input, k), gather(source + k * span(), bits(columns_, k)));
+        for (int k = 0; k < packs_; ++k) store_pack(slot(stage, input, k), gather(source + k * span(), bits(k)));
       }
     }
     commit_copies();
@@ -275,27 +297,39 @@ class Team {
   template <class U>
   __device__ __forceinline__ Pack<U, kSize> load_part(const void* vector, int k) const {
     const U* source = static_cast<const U*>(vector) + column_ + k * span();
-    return bits(columns_, k) == kWhole && aligned(source) ? load_pack<kSize>(source)
-                                                          : gather(source, bits(columns_, k));
+    return kTidy ? load_pack<kSize>(source) : gather(source, bits(k));
   }
   template <class U>
-  __device__ __forceinline__ static void store_part(U* out, const Pack<U, kSize>& pack, unsigned mask) {
-    if (mask == kWhole && aligned(out)) return store_pack(out, pack);
-    if (mask == 0) return;
-    each([&](int i) {
-      if ((mask >> i & 1) == 0) return;
-      if constexpr (sizeof(U) == 4) out[i] = pack.words[i];
-      else out[i].bits = static_cast<std::uint16_t>(pack.words[i / 2] >> (i % 2 * 16));
-    });
+  __device__ __forceinline__ static void store_part(U* out, Pack<U, kSize> pack, unsigned mask) {
+    if constexpr (kTidy) return store_pack(out, pack);
+    // Unless the pointer is made anew, nvcc forgets its alignment and splits the store into words.
+    if (mask == kWhole && aligned(out))
+      return store_pack(reinterpret_cast<U*>(reinterpret_cast<std::uintptr_t>(out) / 16 * 16), pack);
+    // Shifting the pack down keeps this loop small and out of local memory.
+#pragma unroll 1
+    for (constexpr int kWords = kSize * sizeof(U) / 4; mask != 0; mask >>= 1, ++out) {
+      if constexpr (sizeof(U) == 4) {
+        if ((mask & 1) != 0) *out = pack.words[0];
+#pragma unroll
+        for (int i = 0; i + 1 < kWords; ++i) pack.words[i] = pack.words[i + 1];
+      } else {
+        if ((mask & 1) != 0) out->bits = static_cast<std::uint16_t>(pack.words[0]);
+#pragma unroll
+        for (int i = 0; i < kWords; ++i) pack.words[i] = pack.words[i] >> 16 | pack.words[(i + 1) % kWords] << 16;
+      }
+    }
   }
 
   const RowPlan& plan_;
+  const Inputs& inputs_;
   Link link_;
-  const Inputs* inputs_ = nullptr;
   std::int64_t row_, column_;  // the column of its first element, which is negative where a row starts inside a pack
   unsigned columns_ = 0;       // a bit for each of its elements that lies inside a row
-  unsigned live_ = 0;          // the same, or none if there is no row
-  int index_;                  // of the team within the block
+  int packs_ = 0;              // that hold such an element
+  int live_packs_;             // the same two, or 0 in a turn without a row
+  unsigned live_columns_;
+  int index_;  // of the team within the block
+  int slots_;  // where its part of shared memory starts
   int turn_ = -1, stage_ = -1;
 };
 

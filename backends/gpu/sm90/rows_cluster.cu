@@ -58,7 +58,7 @@ class ClusterLink {
                    : "r"(arrived), "r"(turn >> 1 & 1)
                    : "memory");
     }
-    total = warp_reduce(box.letters[lane_id() & (plan.slices - 1)].summary, Sum{}, plan.slices);
+    total = merge_lanes(box.letters[lane_id() & (plan.slices - 1)].summary, plan.slices);
     return true;
   }
 
@@ -81,14 +81,14 @@ class ClusterLink {
 }  // namespace
 
 template <class Kernel>
-RowEntry<Kernel> cluster_entry() {
-  return run_rows<Kernel, ClusterLink<typename Kernel::Summary>>;
+RowEntry<Kernel> cluster_entry(bool tidy) {
+  return row_entry<Kernel, ClusterLink<typename Kernel::Summary>>(tidy);
 }
 
-#define RETAPE_CLUSTER_ENTRIES(Kernel)                             \
-  template RowEntry<Kernel<float>> cluster_entry<Kernel<float>>(); \
-  template RowEntry<Kernel<Half>> cluster_entry<Kernel<Half>>();   \
-  template RowEntry<Kernel<BFloat16>> cluster_entry<Kernel<BFloat16>>()
+#define RETAPE_CLUSTER_ENTRIES(Kernel)                                 \
+  template RowEntry<Kernel<float>> cluster_entry<Kernel<float>>(bool); \
+  template RowEntry<Kernel<Half>> cluster_entry<Kernel<Half>>(bool);   \
+  template RowEntry<Kernel<BFloat16>> cluster_entry<Kernel<BFloat16>>(bool)
 
 RETAPE_CLUSTER_ENTRIES(Softmax);
 RETAPE_CLUSTER_ENTRIES(SoftmaxBackward);
