@@ -43,7 +43,7 @@ endforeach()
 
 if(RETAPE_PROGRAMS)
   find_package(CLI11 REQUIRED)
-  file(GLOB examples CONFIGURE_DEPENDS examples/*/program.cmake)
+  file(GLOB examples CONFIGURE_DEPENDS compare/*/program.cmake examples/*/program.cmake)
   foreach(example ${examples})
     include(${example})
   endforeach()

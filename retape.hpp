@@ -4,6 +4,7 @@
 #include <retape/autograd/recompute.hpp>
 #include <retape/autograd/record.hpp>
 #include <retape/autograd/tape.hpp>
+#include <retape/compare/compare.hpp>
 #include <retape/core/capture.hpp>
 #include <retape/core/measure.hpp>
 #include <retape/core/modes.hpp>
