@@ -91,6 +91,7 @@ constexpr std::int64_t kFewRows = 6;
 View reserve(std::optional<Buffer>& buffer, const View& like, DType dtype, bool transposed) {
   const std::int64_t rows = like.shape[1], columns = like.shape[2], batch = like.strides[0] == 0 ? 1 : like.shape[0];
   buffer.emplace(Device::cpu(), batch * rows * columns * size_of(dtype));
+  transposed &= rows > 1;  // or both strides would be 1
   return {buffer->data(),
           dtype,
           {batch, rows, columns},

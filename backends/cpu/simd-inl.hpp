@@ -17,6 +17,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <limits>
 #include <retape/backends/cpu/elements.hpp>
 #include <retape/core/kernels/formulas.hpp>
 
@@ -70,7 +71,8 @@ HWY_INLINE void store(T* out, Vec<T> v) {
     const hn::Rebind<std::uint16_t, Tag<T>> narrow;
     if constexpr (std::is_same_v<T, BFloat16>) {  // Highway's own conversion truncates
       const hn::RebindToUnsigned<Tag<T>> words;
-      const auto word = hn::BitCast(words, hn::IfThenElse(hn::IsNaN(v), hn::NaN(tag), v));
+      const auto word =
+          hn::BitCast(words, hn::IfThenElse(hn::IsNaN(v), splat(std::numeric_limits<float>::quiet_NaN()), v));
       const auto odd = hn::And(hn::ShiftRight<16>(word), hn::Set(words, 1));
       const auto rounded = hn::ShiftRight<16>(word + hn::Set(words, 0x7FFF) + odd);
       hn::StoreU(hn::DemoteTo(narrow, hn::BitCast(hn::RebindToSigned<Tag<T>>(), rounded)), narrow, &out->bits);

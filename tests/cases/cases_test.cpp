@@ -1,0 +1,191 @@
+// What must hold for every case of the table.
+
+#include <algorithm>
+#include <cmath>
+#include <retape/autograd/gradcheck.hpp>
+#include <retape/core/modes.hpp>
+#include <retape/core/random.hpp>
+#include <retape/ops/ops.hpp>
+#include <set>
+
+#include "cases/evaluate.hpp"
+#include "support/tensors.hpp"
+#include "support/test.hpp"
+
+namespace retape::test {
+namespace {
+
+void for_each_case(const std::function<void(const Case&)>& check) {
+  for (const Case& entry : all_cases()) {
+    INFO("case: " << entry.name);
+    CHECK_NOTHROW(check(entry));
+  }
+}
+
+Tensor as_reference(const Tensor& x) {
+  return x.to(Device::cpu()).to(is_floating(x.dtype()) ? f64 : x.dtype()).clone();
+}
+
+void check_same(const Tensors& actual, const Tensors& expected, double tolerance) {
+  REQUIRE(actual.size() == expected.size());
+  for (std::size_t i = 0; i < actual.size(); ++i) {
+    INFO("result " << i << " (outputs, then gradients)");
+    CHECK(actual[i].defined() == expected[i].defined());
+    if (actual[i].defined() && expected[i].defined()) CHECK(relative_error(actual[i], expected[i]) <= tolerance);
+  }
+}
+
+/// Compares with f64 on the CPU, for the very same input values.
+void check_against_reference(const Case& entry, const Function& function, DType dtype) {
+  INFO("dtype: " << dtype);
+  const Tensors inputs = inputs_of(entry, dtype, device());
+  check_same(evaluate(function, inputs).results(), evaluate(entry.function, changed(inputs, as_reference)).results(),
+             tolerance_of(dtype));
+}
+
+TEST_CASE("case names are unique") {
+  std::set<std::string> names;
+  for_each_case([&](const Case& entry) { CHECK(names.insert(entry.name).second); });
+}
+
+TEST_CASE("gradients agree with finite differences") {
+  for_each_case([](const Case& entry) {
+    const Tensors inputs = inputs_of(entry, f64, Device::cpu());
+    if (std::ranges::any_of(inputs, &Tensor::requires_grad)) gradcheck(entry.function, inputs);
+  });
+}
+
+TEST_CASE("fused ops agree with their naive twins", "[device]") {
+  for_each_case([](const Case& entry) {
+    if (!entry.twin) return;
+    const auto results = [&](const Function& function, bool naive) {
+      const NaiveOps mode(naive);
+      return evaluate(function, inputs_of(entry, f64, Device::cpu())).results();
+    };
+    check_same(results(entry.function, false), results(entry.twin, false), tolerance_of(f64));
+    check_same(results(entry.function, true), results(entry.twin, false), 0);
+    check_against_reference(entry, entry.twin, f32);
+  });
+}
+
+TEST_CASE("every dtype agrees with f64 on the CPU", "[device]") {
+  for_each_case([](const Case& entry) {
+    for (const DType dtype : {f32, f16, bf16}) check_against_reference(entry, entry.function, dtype);
+  });
+}
+
+TEST_CASE("the layout of inputs and gradients makes no difference, and they stay unchanged", "[device]") {
+  for_each_case([](const Case& entry) {
+    for (const DType dtype : {f32, bf16}) {
+      const Tensors inputs = inputs_of(entry, dtype, device());
+      const Evaluation plain = evaluate(entry.function, inputs);
+      check_same(inputs, inputs_of(entry, dtype, device()), 0);
+      for (const Arrangement arrangement : kArrangements) {
+        INFO(dtype << ", arrangement " << static_cast<int>(arrangement));
+        const auto arrange = [&](const Tensor& x) { return rearranged(x, arrangement); };
+        const Tensors strided = changed(inputs, arrange);
+        const Evaluation other = evaluate(entry.function, strided, arrange);
+        check_same(other.results(), plain.results(), tolerance_of(dtype));
+        check_same(strided, inputs, 0);
+        check_same(other.upstream, plain.upstream, 0);
+      }
+    }
+  });
+}
+
+TEST_CASE("inputs and gradients may have a stride of 0", "[device]") {
+  for_each_case([](const Case& entry) {
+    for (const int axis : {0, -1}) {
+      INFO("axis " << axis);
+      const auto repeat = [&](const Tensor& x) { return x.rank() > 0 ? repeated(x, axis) : x; };
+      // Equal inputs can make a gradient 0 up to rounding, so this compares elements, not norms.
+      const auto check = [&](const Tensors& inputs, const std::function<Tensor(const Tensor&)>& arrange) {
+        const Tensors dense = changed(inputs, &Tensor::clone);
+        const Tensors actual = evaluate(entry.function, inputs, arrange).results();
+        const Tensors expected =
+            evaluate(entry.function, dense, [&](const Tensor& dy) { return arrange(dy).clone(); }).results();
+        for (std::size_t i = 0; i < actual.size(); ++i)
+          if (expected[i].defined() && !identical(actual[i], expected[i])) CHECK(close(actual[i], expected[i], 1e-4));
+      };
+      const Tensors inputs = inputs_of(entry, f32, device());
+      check(changed(inputs, [&](const Tensor& x) { return is_floating(x.dtype()) ? repeat(x) : x; }), &Tensor::clone);
+      check(inputs, repeat);
+    }
+  });
+}
+
+TEST_CASE("a second pass adds to the gradients, and each can be had alone", "[device]") {
+  for_each_case([](const Case& entry) {
+    const Tensors inputs = inputs_of(entry, f32, device());
+    Tensors once = evaluate(entry.function, inputs).gradients, twice = once;
+    for (std::size_t i = 0; i < once.size(); ++i) {
+      if (!once[i].defined()) continue;
+      once[i] = once[i].clone();
+      twice[i] = once[i] * 2;
+      const Tensors only_one = changed(inputs, &Tensor::clone);
+      for (std::size_t j = 0; j < inputs.size(); ++j) only_one[j].requires_grad_(i == j);
+      check_same({evaluate(entry.function, only_one).gradients[i]}, {once[i]}, tolerance_of(f32));
+    }
+    check_same(evaluate(entry.function, inputs).gradients, twice, tolerance_of(f32));
+  });
+}
+
+TEST_CASE("no op cuts the graph, and NoGrad gives the same outputs without one", "[device]") {
+  for_each_case([](const Case& entry) {
+    const Tensors inputs = inputs_of(entry, f32, device());
+    const Evaluation recorded = evaluate(entry.function, inputs);
+    for (std::size_t i = 0; i < inputs.size(); ++i) CHECK(recorded.gradients[i].defined() == inputs[i].requires_grad());
+    const NoGrad no_grad;
+    manual_seed(2);
+    const Tensors outputs = entry.function(inputs);
+    check_same(outputs, recorded.outputs, tolerance_of(f32));
+    for (const Tensor& y : outputs) CHECK((!y.requires_grad() || y.is(inputs[0])));
+  });
+}
+
+TEST_CASE("a write between the passes is either refused or harmless", "[device]") {
+  for_each_case([](const Case& entry) {
+    const Tensors expected = evaluate(entry.function, inputs_of(entry, f32, device())).gradients;
+    for (std::size_t victim = 0; victim <= entry.inputs.size(); ++victim) {
+      INFO("written: tensor " << victim << " (inputs, then the first output)");
+      const Function overwriting = [&](const Tensors& x) {
+        Tensors y = entry.function(x);
+        const Tensor written = (victim < x.size() ? x[victim] : y[0]).detach();
+        if (std::ranges::count(written.strides(), 0) == 0) written.fill_(0);
+        return y;
+      };
+      try {
+        check_same(evaluate(overwriting, inputs_of(entry, f32, device())).gradients, expected, tolerance_of(f32));
+      } catch (const AutogradError& error) {
+        CHECK_THAT(error.what(), contains("modified in place"));
+      }
+    }
+  });
+}
+
+TEST_CASE("nothing leaks, with or without a backward pass", "[device]") {
+  for_each_case([](const Case& entry) {
+    evaluate(entry.function, inputs_of(entry, f32, device()));  // a backend may keep a workspace from its first use
+    const std::int64_t before = device().memory().live_bytes;
+    entry.function(inputs_of(entry, f32, device()));
+    CHECK(device().memory().live_bytes == before);
+    evaluate(entry.function, inputs_of(entry, f32, device()));
+    CHECK(device().memory().live_bytes == before);
+  });
+}
+
+TEST_CASE("the comparators refuse NaN, opposite infinities and other shapes") {
+  const Tensor nan = full({1}, NAN), zero = zeros({1}), infinity = full({1}, INFINITY);
+  for (const auto& [a, b] : std::vector<std::pair<Tensor, Tensor>>{
+           {nan, zero}, {zero, nan}, {nan, nan}, {infinity, -infinity}, {zero, infinity}, {zero, zeros({1, 1})}}) {
+    CHECK_FALSE(close(a, b));
+    CHECK_FALSE(relative_error(a, b) < 1);
+    if (a.shape() == b.shape()) CHECK_FALSE(allclose(a, b));
+    else CHECK_THROWS_AS(allclose(a, b), ShapeError);
+  }
+  CHECK(close(infinity, infinity));
+  CHECK(allclose(infinity, infinity));
+}
+
+}  // namespace
+}  // namespace retape::test
