@@ -2,6 +2,7 @@
 
 #include <retape/nn/batches.hpp>
 #include <retape/nn/checkpoint.hpp>
+#include <retape/nn/image_layers.hpp>
 #include <retape/nn/init.hpp>
 #include <retape/nn/kv_cache.hpp>
 #include <retape/nn/layers.hpp>

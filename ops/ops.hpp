@@ -5,6 +5,7 @@
 #include <retape/ops/creation.hpp>
 #include <retape/ops/cross_entropy.hpp>
 #include <retape/ops/elementwise.hpp>
+#include <retape/ops/images.hpp>
 #include <retape/ops/indexing.hpp>
 #include <retape/ops/inspect.hpp>
 #include <retape/ops/losses.hpp>
