@@ -38,8 +38,6 @@ Shape leading_shape(const Tensor& x) {
 
 TensorOptions accumulator_options(const Tensor& x) { return {accumulator_dtype(x.dtype()), x.device()}; }
 
-Tensor widened(const Tensor& x) { return x.defined() ? x.to(accumulator_dtype(x.dtype())) : x; }
-
 void check_rows(std::string_view name, const Tensor& x) {
   check_floating(name, x);
   if (x.rank() == 0) fail<ShapeError>("{} {} needs at least one axis", name, x.shape());

@@ -2,10 +2,8 @@
 
 // What the fused row ops share. Not a public header.
 
-#include <retape/autograd/record.hpp>
-#include <retape/core/check.hpp>
 #include <retape/core/kernels/rows.hpp>
-#include <retape/core/raw.hpp>
+#include <retape/ops/support.hpp>
 
 namespace retape::detail {
 
@@ -26,8 +24,6 @@ class Rows {
 /// x's shape without its last axis.
 Shape leading_shape(const Tensor& x);
 TensorOptions accumulator_options(const Tensor& x);
-/// For twins: a possibly undefined tensor in the dtype in which kernels compute.
-Tensor widened(const Tensor& x);
 
 /// A floating tensor with a last axis.
 void check_rows(std::string_view name, const Tensor& x);

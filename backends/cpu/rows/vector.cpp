@@ -179,7 +179,7 @@ T cross_entropy_row(T* dx, const T* x, std::int64_t width, std::int64_t target, 
   const T mean = smoothing > 0 ? sum_over<T>(width, [=](Columns<T> at) { return at(x); }) / count : 0;
   const Exponentials<T> row = exponentials(dx, x, width);
   if (dx != nullptr) {
-    const T at_target = (dx[target] / row.sum - (1 - smoothing) - smoothing / count) * scale;
+    const T at_target = (dx[target] / row.sum - 1 + (smoothing - smoothing / count)) * scale;
     const Vec<T> slope = splat(scale / row.sum), floor = splat(-smoothing / count * scale);
     sweep<T>(0, width, [=](Columns<T> at) { at.put(dx, hn::MulAdd(at(dx), slope, floor)); });
     dx[target] = at_target;

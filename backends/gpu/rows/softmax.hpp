@@ -152,7 +152,7 @@ struct CrossEntropy : RowKernel<T, 4, 1, Logits> {
       const float log_sum = logf(all.sum), log_p = chosen - all.maximum - log_sum;
       // It was this thread that just wrote the target's element, so the two writes are in order.
       if (this->out.data != nullptr)
-        team.element(this->out, owned) = from_float<T>((expf(log_p) - (1 - smoothing) - smoothing_each) * scale);
+        team.element(this->out, owned) = from_float<T>((expf(log_p) - 1 + (smoothing - smoothing_each)) * scale);
       const float smoothed = smoothing * (all.maximum + log_sum) - smoothing_each * row.sum;
       if (losses != nullptr) losses[team.row()] = (smoothed - (1 - smoothing) * log_p) * weight;
     }
