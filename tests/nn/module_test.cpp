@@ -1,0 +1,130 @@
+#include <algorithm>
+#include <cmath>
+#include <set>
+#include <sstream>
+
+#include "small_model.hpp"
+
+namespace retape::test {
+namespace {
+
+TEST_CASE("members register themselves in order, and a tied weight counts once", "[device]") {
+  SmallModel model;
+  const std::vector<nn::Parameter> parameters = model.parameters();
+  REQUIRE(parameters.size() == 10);
+  CHECK(parameters[0].name == "tokens.weight");
+  CHECK(parameters[7].name == "blocks.1.qkv.weight");
+  CHECK(model.buffers().at(0).name == "calls");
+  CHECK(model.blocks[1].parameters().at(0).name == "norm.weight");
+  CHECK(model.blocks[1].qkv.path() == "blocks.1.qkv");
+  CHECK_THROWS_AS(model.blocks[2], IndexError);
+
+  model.blocks.requires_grad_(false);
+  std::ostringstream summary;
+  summary << model;
+  CHECK_THAT(summary.str(), contains("1840 parameters, 144 trainable"));
+  CHECK_THAT(error_of<ValueError>([&] { const nn::Dropout again(&model, "norm", 0); }), contains("named 'norm'"));
+  CHECK(model.parameters().size() == 10);
+}
+
+TEST_CASE("a tied weight gets both gradients, and the tie survives moves and loads", "[device]") {
+  struct Tied : nn::Module {
+    nn::Embedding tokens{this, "tokens", 2, 2};
+    nn::Linear head{this, "head", tokens.weight};
+  } model;
+  model.to(f16);
+  model.to(device());
+  model.load_state_dict({{"head.weight", make({1, 2, 3, 4}, {2, 2})}});
+  sum(model.head(model.tokens(zeros({2}, {i64, device()})))).backward();
+  CHECK(model.head.weight.is(model.tokens.weight));
+  CHECK(model.head.weight.dtype() == f16);
+  CHECK(close(model.tokens.weight.grad(), {10, 16, 2, 4}));
+  CHECK_THAT(
+      error_of([&] { model.load_state_dict({{"head.weight", ones({2, 2})}, {"tokens.weight", zeros({2, 2})}}); }),
+      contains("are tied"));
+}
+
+TEST_CASE("errors name the module", "[device]") {
+  const SmallModel model;
+  CHECK_THAT(error_of<ShapeError>([&] { model.blocks[1].qkv(ones({3, 5}, model.options())); }),
+             contains("linear (blocks.1.qkv): "));
+  CHECK_THAT(error_of<ShapeError>([] { const nn::Linear layer(nullptr, "up", -3, 2); }), contains("(up)"));
+  CHECK_THAT(error_of<ValueError>([] { const nn::Dropout layer(nullptr, "drop", 1.5); }), contains("1.5"));
+}
+
+TEST_CASE("eval mode reaches every module, and buffers stay wide", "[device]") {
+  SmallModel model(bf16);
+  CHECK(model.calls.dtype() == f32);
+  const Tensor windows = randint(0, 8, {3, 6}, {.device = device()});
+  CHECK_FALSE(identical(model.loss(windows), model.loss(windows)));
+  model.eval();
+  CHECK(identical(model.loss(windows), model.loss(windows)));
+}
+
+TEST_CASE("an optimizer refuses a model that changed dtype under it", "[device]") {
+  SmallRun run;
+  run.step();
+  run.model.to(bf16);
+  CHECK_THAT(error_of<DTypeError>([&] { run.step(); }), contains("tokens.weight became bf16"));
+}
+
+TEST_CASE("initializers give their distributions", "[device]") {
+  const Tensor weight = empty({100, 50, 4}, {.device = device()}).requires_grad_();
+  const auto check = [&](const nn::Initializer& initializer, double centre, double deviation) {
+    initializer(weight);
+    CHECK(close(mean(weight), {centre}, deviation * 0.03));
+    CHECK(close(sqrt(var(weight)), {deviation}, deviation * 0.02));
+  };
+  manual_seed(1);
+  check(nn::init::normal(0.5, 0.25), 0.5, 0.25);
+  check(nn::init::uniform(-1, 2), 0.5, std::sqrt(0.75));
+  check(nn::init::kaiming_normal(), 0, 0.1);
+  check(nn::init::xavier_uniform(), 0, std::sqrt(2.0 / 600));
+  check(nn::init::constant(3), 3, 0);
+}
+
+TEST_CASE("an epoch holds every index once") {
+  const std::vector<Tensor> batches = nn::batch_indices(50, {.batch_size = 16});
+  REQUIRE(batches.size() == 4);
+  std::vector<std::int64_t> order = cat(batches).to_vector<std::int64_t>();
+  CHECK_FALSE(std::ranges::is_sorted(order));
+  std::ranges::sort(order);
+  CHECK(order == arange(50).to_vector<std::int64_t>());
+  CHECK(nn::batch_indices(50, {.batch_size = 16, .drop_last = true}).size() == 3);
+  CHECK_THROWS_AS(nn::batch_indices(50, {.batch_size = 0}), ValueError);
+}
+
+TEST_CASE("token windows are runs from any start, and depend only on seed and number") {
+  const nn::TokenWindows windows(arange(7), {.batch_size = 64, .length = 4});
+  const Tensor batch = windows.batch(5);
+  CHECK(identical(batch, batch.slice(1, 0, 1) + arange(4)));
+  const std::vector<std::int64_t> starts = batch.select(1, 0).to_vector<std::int64_t>();
+  CHECK(std::set(starts.begin(), starts.end()) == std::set<std::int64_t>{0, 1, 2, 3});
+  CHECK_FALSE(identical(windows.batch(6), batch));
+  CHECK(identical(windows.batch(5), batch));
+  CHECK_THAT(error_of([] { const nn::TokenWindows made(arange(3), {.length = 4}); }), contains("3 tokens are too few"));
+}
+
+TEST_CASE("captured decoding through a KV cache equals attention over the whole sequence", "[device]") {
+  const NoGrad no_grad;
+  const auto [q, k, v] = randn({6, 2, 8, 16}, {.device = device()}).chunk<3>(0);
+  const Tensor whole = attention(q, k, v, {.causal = true});
+  nn::KVCache cache({.batch_size = 2, .heads = 2, .capacity = 8, .head_size = 16, .device = device()});
+  auto decode = capture(device(), [&](const Tensor& new_q, const Tensor& new_k, const Tensor& new_v) {
+    cache.advance(new_q.size(2));
+    const auto [keys, values] = cache.append(0, new_k, new_v);
+    return attention(new_q, keys, values, {.causal = true, .query_start = cache.query_start()});
+  });
+  for (int round = 0; round < 2; ++round) {
+    cache.reset();
+    for (std::int64_t begin = 0, end = 3; begin < 8; begin = end++)
+      CHECK(close(decode(q.slice(2, begin, end), k.slice(2, begin, end), v.slice(2, begin, end)),
+                  whole.slice(2, begin, end), 1e-4));
+  }
+  const Tensor one = ones({2, 2, 1, 16}, {.device = device()});
+  CHECK_THAT(error_of([&] { cache.append(0, one, one); }), contains("once after each advance"));
+  CHECK_THROWS_AS(decode(one, one, one).to_vector<float>(), IndexError);
+}
+
+}  // namespace
+}  // namespace retape::test
