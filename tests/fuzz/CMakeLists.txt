@@ -13,6 +13,8 @@ endforeach()
 set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
 add_compile_options(-O1 -gline-tables-only ${sanitizers})
 add_link_options(${sanitizers})
+# Newer versions of clang mangle some of fmt's names unlike the GCC that built that library.
+add_compile_options(-fclang-abi-compat=14)
 # core's allocator looks for GCC's name for AddressSanitizer.
 add_compile_definitions(__SANITIZE_ADDRESS__ _GLIBCXX_ASSERTIONS)
 
