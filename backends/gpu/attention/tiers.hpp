@@ -1,0 +1,26 @@
+#pragma once
+
+// Attention on NVIDIA's tensor cores. Each `serves` says whether the functions after it take these arguments.
+
+#include <retape/core/kernels/attention.hpp>
+
+namespace retape::detail::gpu {
+
+/// mma.sync, for Ampere and later: every dtype, option and alignment. Both passes are deterministic.
+namespace sm80 {
+bool serves_attention(const AttentionArgs& args);
+/// Whether there are so few queries that heads share a tile and blocks split the keys.
+bool is_decoding(const AttentionArgs& args);
+void attention_forward(const AttentionArgs& args);
+void attention_backward(const AttentionArgs& args, const AttentionGradients& gradients);
+}  // namespace sm80
+
+/// wgmma and TMA: 16-bit, aligned, head sizes up to 128, no bias or mask.
+namespace sm90 {
+bool serves_attention(const AttentionArgs& args);
+bool serves_attention(const AttentionGradients& gradients);
+void attention_forward(const AttentionArgs& args);
+void attention_backward(const AttentionArgs& args, const AttentionGradients& gradients);
+}  // namespace sm90
+
+}  // namespace retape::detail::gpu

@@ -1,0 +1,155 @@
+#pragma once
+
+// What the mma.sync attention kernels share. Each keeps a tile of rows, queries or keys, and streams the other side.
+
+#include <optional>
+#include <retape/backends/gpu/sm80/mma.hpp>
+
+namespace retape::detail::gpu::sm80 {
+
+/// A warp owns `Bands` times 16 rows and takes `Block` columns a step. The general kernels serve every option and
+/// alignment; the others spend those registers on larger tiles.
+template <class T, int Dim, int Bands, int Block, bool General>
+struct Layout {
+  using Element = T;
+  static constexpr int kDim = Dim;
+  static constexpr int kBands = Bands;
+  static constexpr int kBlock = Block;
+  static constexpr bool kGeneral = General;
+  static constexpr int kWarps = Dim * sizeof(T) > 512 ? 2 : 4;
+  static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kWarpRows = 16 * Bands;
+  static constexpr int kRows = kWarps * kWarpRows;
+  using KeptTile = Tile<T, kRows, Dim, kThreads>;
+  using StreamedTile = Tile<T, Block, Dim, kThreads>;
+};
+
+/// Calls `function(std::integral_constant<int, Dim>{})` with the smallest tile width that holds a head.
+template <class F>
+void dispatch_dim(const AttentionArgs& args, const F& function) {
+  if (args.q.shape[3] <= 64) function(std::integral_constant<int, 64>{});
+  else if (args.q.shape[3] <= 128) function(std::integral_constant<int, 128>{});
+  else function(std::integral_constant<int, 256>{});
+}
+
+inline bool is_aligned_throughout(const AttentionArgs& args) {
+  return has_aligned_rows(args.q) && has_aligned_rows(args.k) && has_aligned_rows(args.v) && has_aligned_rows(args.out);
+}
+inline bool has_plain_scores(const AttentionArgs& args) {
+  return !args.bias && !args.mask && args.dropout.query_words == nullptr && has_plain_scale(args);
+}
+
+/// The units of the split f32 tiles: one for each tensor, sequence and KV head. All 1 for 16-bit tiles.
+struct Units {
+  float q = 1, k = 1, v = 1, dout = 1;
+};
+
+/// The largest finite magnitudes among the visible rows, in a few parts for each unit.
+struct Magnitudes {
+  static constexpr int kParts = 8;
+  float4 parts[kParts];
+
+  template <class T>
+  __device__ __forceinline__ static Units units(const Magnitudes* all, const AttentionArgs& args, int sequence,
+                                                int kv_head) {
+    if constexpr (kPieces<T> == 1) return {};
+    const float4 part = all[sequence * args.k.shape[1] + kv_head].parts[lane_id() % kParts];
+    const auto unit = [](float x) { return unit_for(warp_reduce(x, Max{}, kParts)); };
+    return {unit(part.x), unit(part.y), unit(part.z), unit(part.w)};
+  }
+};
+
+/// Measures the magnitudes of f32 arguments, and does nothing for others.
+class MeasuredMagnitudes {
+ public:
+  MeasuredMagnitudes(const AttentionArgs& args, const View& dout);
+  const Magnitudes* data() const { return buffer_ ? buffer_->data<Magnitudes>() : nullptr; }
+
+ private:
+  std::optional<Buffer> buffer_;
+};
+
+/// Where a thread's scores lie in the whole [batch, heads, queries, keys] matrix.
+template <bool KeysAreRows>
+struct ScoreSite {
+  std::int64_t batch;
+  int heads[2];
+  std::int64_t rows[2];
+  std::int64_t column;  // the fragment's first
+
+  /// The offset of element i in a view of that matrix.
+  __device__ __forceinline__ std::int64_t in(const View& x, int i) const {
+    const int half = Fragment<8>::half(i);
+    return batch * x.strides[0] + heads[half] * x.strides[1] + rows[half] * x.strides[KeysAreRows ? 3 : 2] +
+           (column + fragment_column() + Fragment<8>::offset(i)) * x.strides[KeysAreRows ? 2 : 3];
+  }
+};
+
+/// What turns a product of tiles into a score, or in the fast kernels into a score in base 2.
+template <class L>
+__device__ __forceinline__ float score_factor(const AttentionArgs& args, const Units& units) {
+  const float factor = static_cast<float>(args.scale) * units.q * units.k;
+  return L::kGeneral ? factor : fmaxf(factor * kLog2E, 1e-36F);  // 0 would turn a masked score into NaN
+}
+
+/// Masks products. The general kernels also scale them and apply the bias and the mask.
+template <class L, bool KeysAreRows>
+__device__ __forceinline__ void make_scores(Fragment<L::kBlock>& scores, const AttentionArgs& args, float factor,
+                                            const Band& band, const int (&rows)[2], int column, bool covered,
+                                            const ScoreSite<KeysAreRows>& site) {
+  if constexpr (L::kGeneral) scores.scale_rows({factor, factor});
+  if (!covered) mask(scores, band, rows, column);
+  if constexpr (L::kGeneral) {
+    // The band has hidden all that lies outside the tensors.
+    if (args.mask) {
+#pragma unroll
+      for (int i = 0; i < scores.kSize; ++i)
+        if (scores.at[i] != -INFINITY && !args.mask.as<bool>()[site.in(args.mask, i)]) scores.at[i] = -INFINITY;
+    }
+    const auto add_bias = [&](const auto* bias) {
+#pragma unroll
+      for (int i = 0; i < scores.kSize; ++i)
+        if (scores.at[i] != -INFINITY) scores.at[i] += to_float(bias[site.in(args.bias, i)]);
+    };
+    if (args.bias && args.bias.dtype == f32) add_bias(args.bias.as<float>());
+    else if (args.bias && kPieces<typename L::Element> == 1) add_bias(args.bias.as<typename L::Element>());
+  }
+}
+
+/// Starts to copy one word for each column of a step.
+template <int Columns, class Word>
+__device__ __forceinline__ void load_words(Word (&shared)[Columns], const Word* global, int count) {
+  for (int i = threadIdx.x; i < Columns; i += blockDim.x) ptx::copy_4_async(shared + i, global + i, i < count);
+}
+
+/// Rows that follow each other in a [batch, heads, length, dim] view.
+template <class T>
+__device__ __forceinline__ auto rows_from(const View& x, std::int64_t batch, int head, std::int64_t position) {
+  return [first = row_of<T>(x, batch, head, position), stride = x.strides[2]](int row) { return first + row * stride; };
+}
+
+/// Stores the first `rows` rows of a fragment. `staging` is 2 KiB of the warp's own.
+template <class T, int Columns, class RowAt>
+__device__ __forceinline__ void store_result(const Fragment<Columns>& x, char* staging, int rows, int columns,
+                                             bool aligned, const RowAt& row_at) {
+  if constexpr (kPieces<T> == 1) {
+    if (aligned) return store_rows<T>(x, staging, columns, [&](int row) { return row < rows ? row_at(row) : nullptr; });
+  }
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (fragment_row(half) >= rows) continue;
+    T* start = row_at(fragment_row(half)) + fragment_column();
+#pragma unroll
+    for (int i = 2 * half; i < x.kSize; i += 4) {
+      const int left = columns - fragment_column() - x.offset(i);
+      if (aligned && left > 0) {
+        store_floats(start + x.offset(i), Floats<2>{x.at[i], x.at[i + 1]});
+      } else {
+        if (left > 0) start[x.offset(i)] = from_float<T>(x.at[i]);
+        if (left > 1) start[x.offset(i) + 1] = from_float<T>(x.at[i + 1]);
+      }
+    }
+  }
+}
+
+}  // namespace retape::detail::gpu::sm80

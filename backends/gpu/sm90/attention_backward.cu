@@ -1,0 +1,380 @@
+// After FlashAttention-3's backward pass. A persistent block keeps 128 keys and their values, streams the queries
+// past them, and holds dK and dV in registers. It computes the transposed scores, 64 keys to a warpgroup, so that
+// Pᵀ and dSᵀ are left operands as they lie. dQ needs the dS of both warpgroups: it goes through shared memory and is
+// multiplied one step late, so neither waits for the other and one's exponentials run under the other's products.
+
+#include <retape/backends/gpu/attention/tiers.hpp>
+#include <retape/backends/gpu/sm90/attention_scratch.hpp>
+#include <retape/backends/gpu/sm90/wgmma.hpp>
+
+namespace retape::detail::gpu::sm90 {
+namespace {
+
+constexpr int kKeys = 2 * kGroupRows;
+constexpr int kThreads = 3 * kGroupThreads;
+constexpr int kGroupBarrier = 1;
+
+__device__ unsigned tile_counter = 0;
+
+struct Params {
+  CUtensorMap q, k, v, dout;
+  AttentionArgs args;
+  View dk, dv;
+  TileOrder order;
+  BackwardScratch scratch;
+  float scale, factor, gain;
+  BadIndexFlag bad_sequence;
+};
+
+/// A tile of keys, as the loader describes it to the warpgroups. No stored keys means no more work.
+struct Work {
+  Band band;
+  Coordinates key;
+  int stored_keys;
+  int first_row, first_slot, first_query;
+  bool keys_end_early, queries_end_early;  // so TMA reads beyond them, rather than filling in zeros
+};
+
+/// A tile's steps go through the heads of its group, and for each from the last block of queries to the first.
+struct Cursor {
+  int head, block;
+
+  __device__ __forceinline__ void advance(Range blocks) {
+    if (--block >= blocks.begin) return;
+    block = blocks.end - 1;
+    ++head;
+  }
+  __device__ __forceinline__ int slot(const Params& p, const Work& work) const {
+    return head * p.scratch.order.slots() + work.first_slot + block;
+  }
+};
+
+struct Addition {
+  int piece;
+  int rank;  // how many key tiles come before this one
+};
+
+/// Adds a warp's pieces of dQ to global memory. For a deterministic sum, key tiles add in ascending order; a tile
+/// only ever waits for tiles that were handed out before it.
+struct PieceWriter {
+  Piece& staging;
+  const BackwardScratch& scratch;
+  int unannounced = -1;
+
+  /// Makes the staging memory free to overwrite.
+  __device__ __forceinline__ void drain() {
+    if (unannounced >= 0) {
+      wait_bulk_written();
+      if (elected()) release_increment(scratch.additions + unannounced);
+      unannounced = -1;
+    }
+    wait_bulk_read();
+    sync_warp();
+  }
+
+  __device__ __forceinline__ void add(const Fragment<64>& dq, Addition to) {
+    drain();
+    staging.store(dq);
+    fence_shared_for_async();
+    sync_warp();
+    if (scratch.additions != nullptr) {
+      while (uniform(acquire_load(scratch.additions + to.piece) < to.rank)) continue;
+      unannounced = to.piece;
+    }
+    if (elected()) bulk_add(reinterpret_cast<float*>(scratch.dq + to.piece), &staging, sizeof(Piece));
+  }
+};
+
+template <class T, int Dim, bool Dropout>
+struct Backward {
+  static constexpr int kQueries = backward_queries(Dim);
+  static constexpr unsigned kQueryStages = 3;
+  using Statistics = QueryStatistics<kQueries>;
+
+  SharedTile<kKeys, Dim> k, v;
+  SharedTile<kQueries, Dim> q[kQueryStages], dout[2];
+  SharedTile<kKeys, kQueries> dscores[2];
+  Piece staging[kBackwardWarps];
+  Statistics statistics[kQueryStages];
+  Work works[2];
+  Ring<1> kv_ring;
+  Ring<kQueryStages> q_ring;
+  Ring<2> dout_ring, dscores_ring;
+
+  __device__ __forceinline__ void init() {
+    kv_ring.init(1, kBackwardWarps);
+    q_ring.init(1, kBackwardWarps);
+    dout_ring.init(1, kBackwardWarps);
+    dscores_ring.init(kBackwardWarps, kBackwardWarps);
+    fence_shared_for_async();
+  }
+
+  __device__ __forceinline__ void load_tiles(const Params& p) {
+    const int group = group_size(p.args);
+    unsigned kv_use = 0;
+    unsigned use = 0;
+    for (int index = blockIdx.x; index < p.order.count(); index = next_tile(tile_counter, p.order.count())) {
+      const TileIndex tile = p.order[index];
+      const Sequence s = p.args.visibility.sequence(tile.sequence);
+      if (tile.first_row >= s.stored_keys) continue;
+      Work& next = works[kv_use % 2];
+      if (elected()) {
+        next = {Band::of_keys(s).from(tile.first_row),
+                {static_cast<int>(s.first_key) + tile.first_row, tile.head, static_cast<int>(s.batch)},
+                static_cast<int>(s.stored_keys) - tile.first_row,
+                tile.first_row,
+                p.scratch.order.first_slot(tile.sequence),
+                static_cast<int>(s.first_query),
+                s.first_key + s.keys < p.args.k.shape[2],
+                s.first_query + s.queries < p.args.q.shape[2]};
+        k.prefetch(p.k, next.key);
+        v.prefetch(p.v, next.key);
+      }
+      sync_warp();
+
+      const Range blocks = uniform(next.band).blocks(kKeys, kQueries);
+      Cursor at{tile.head * group, blocks.end - 1};
+      const int steps = blocks.size() * group;
+      // The keys come after the first queries, because their one buffer is the last to be free.
+      if (steps > 0) load_queries(p, next, at, use++);
+      Barrier& full = kv_ring.wait_empty(kv_use++);
+      if (elected()) {
+        full.arrive_expecting(2 * k.kBytes);
+        k.load(p.k, next.key, full);
+        v.load(p.v, next.key, full);
+      }
+#pragma unroll 1
+      for (int step = 1; step < steps; ++step) {
+        at.advance(blocks);
+        load_queries(p, next, at, use++);
+      }
+    }
+    Barrier& full = kv_ring.wait_empty(kv_use);
+    if (elected()) {
+      works[kv_use % 2].stored_keys = 0;
+      full.arrive();
+    }
+  }
+
+  __device__ __forceinline__ void load_queries(const Params& p, const Work& work, Cursor at, unsigned use) {
+    const Coordinates query{work.first_query + at.block * kQueries, at.head, work.key.batch};
+    Barrier& q_full = q_ring.wait_empty(use);
+    if (elected()) {
+      q_full.arrive_expecting(q[0].kBytes + sizeof(Statistics));
+      q[use % kQueryStages].load(p.q, query, q_full);
+      bulk_load(&statistics[use % kQueryStages], static_cast<Statistics*>(p.scratch.statistics) + at.slot(p, work),
+                sizeof(Statistics), q_full);
+    }
+    Barrier& dout_full = dout_ring.wait_empty(use);
+    if (elected()) {
+      dout_full.arrive_expecting(dout[0].kBytes);
+      dout[use % 2].load(p.dout, query, dout_full);
+    }
+  }
+
+  __device__ __forceinline__ void issue_dq(Fragment<64>& dq, int group, unsigned use) {
+    dscores_ring.wait_full(use);
+    issue_atb<T>(dq, dscores[use % 2], Dim == 64 ? group : 0, k, Dim == 64 ? 0 : group);
+  }
+
+  __device__ __forceinline__ void differentiate(const Params& p, int warp) {
+    const int group = warp / kGroupWarps;
+    const int rows[2] = {warp * 16 + fragment_row(0), warp * 16 + fragment_row(1)};
+    PieceWriter writer{staging[warp], p.scratch};
+    unsigned use = 0;
+    for (unsigned kv_use = 0;; ++kv_use) {
+      kv_ring.wait_full(kv_use);
+      const Work& work = works[kv_use % 2];
+      if (uniform(work.stored_keys) == 0) break;
+      const Band band = uniform(work.band);
+      const Range blocks = band.blocks(kKeys, kQueries);
+      Fragment<Dim> dk;
+      Fragment<Dim> dv;
+      Fragment<64> dq;
+      dk.clear();
+      dv.clear();
+
+      Cursor at{uniform(work.key.head) * group_size(p.args), blocks.end - 1};
+      Cursor late = at;
+      const auto addition = [&] {
+        const int unseen_keys = max(late.block * kQueries + work.first_row - band.high, 0);
+        return Addition{uniform(late.slot(p, work)) * kBackwardWarps + warp,
+                        work.first_row / kKeys - unseen_keys / kKeys};
+      };
+      const auto step = [&](auto is_first) {
+        const auto [head, block] = at;
+        const unsigned q_stage = use % kQueryStages;
+        [[maybe_unused]] std::uint32_t key_words[2] = {};
+        if constexpr (Dropout) {
+#pragma unroll
+          for (int half = 0; half < 2; ++half)
+            if (rows[half] < band.rows)
+              key_words[half] =
+                  p.args.dropout.key_words[key_index(p.args, work.key.batch, head, work.key.position + rows[half])];
+        }
+        q_ring.wait_full(use);
+        if (const int queries = band.columns - block * kQueries; queries < kQueries && work.queries_end_early) {
+          dout_ring.wait_full(use);
+          q[q_stage].zero_rows(queries, kGroupBarrier + group);
+          dout[use % 2].zero_rows(queries, kGroupBarrier + group);
+        }
+        Fragment<kQueries> weights;
+        Fragment<kQueries> dweights;
+        issue_abt<T>(weights, k, group * kGroupRows, q[q_stage]);
+        dout_ring.wait_full(use);
+        issue_abt<T>(dweights, v, group * kGroupRows, dout[use % 2]);
+
+        wait_products<1>(weights);
+        if (!band.from(group * kGroupRows).covers(kGroupRows, block * kQueries, kQueries))
+          mask(weights, band, rows, block * kQueries);
+        const Statistics& columns = statistics[q_stage];
+#pragma unroll
+        for (int i = 0; i < weights.kSize; ++i)
+          weights.at[i] = fast_exp2(fmaf(weights.at[i], p.factor, -columns.lse.of(i)));
+        pin(weights);
+
+        dout_ring.hold_schedule(use);
+        wait_products<0>(dweights);
+#pragma unroll
+        for (int i = 0; i < weights.kSize; ++i) {
+          if constexpr (Dropout) {
+            const bool kept = p.args.dropout.keeps(columns.dropout_words.of(i), key_words[weights.half(i)]);
+            const float dropped = kept ? weights.at[i] : 0;
+            dweights.at[i] = fmaf(dropped * p.gain, dweights.at[i], -weights.at[i] * columns.delta.of(i));
+            weights.at[i] = dropped;
+          } else {
+            dweights.at[i] = weights.at[i] * (dweights.at[i] - columns.delta.of(i));
+          }
+        }
+        PackedFragment<kQueries> packed_weights;
+        PackedFragment<kQueries> packed_dscores;
+        pack<T>(packed_weights, weights);
+        pack<T>(packed_dscores, dweights);
+        pin(packed_dscores);
+
+        issue_add_ab<T>(dv, packed_weights, dout[use % 2]);
+        Barrier& dscores_full = dscores_ring.wait_empty(use);
+        store_fragment(dscores[use % 2], warp * 16, packed_dscores);
+        fence_shared_for_async();
+        sync_warp();
+        if (elected()) dscores_full.arrive();
+        if constexpr (!is_first) issue_dq(dq, group, use - 1);
+        issue_add_ab<T>(dk, packed_dscores, q[q_stage]);
+
+        wait_products<is_first ? 1 : 2>(dv, packed_weights);
+        dout_ring.release(use);
+        if constexpr (!is_first) {
+          wait_products<1>(dq);
+          dscores_ring.release(use - 1);
+          writer.add(dq, addition());
+        }
+        wait_products<0>(dk, packed_dscores);
+        q_ring.release(use);
+
+        ++use;
+        late = at;
+        at.advance(blocks);
+      };
+
+      const int steps = blocks.size() * group_size(p.args);
+      if (steps > 0) {
+        if (band.rows < kKeys && work.keys_end_early) {
+          k.zero_rows(band.rows, kGroupBarrier + group);
+          v.zero_rows(band.rows, kGroupBarrier + group);
+        }
+        step(std::true_type{});
+#pragma unroll 1
+        for (int i = 1; i < steps; ++i) step(std::false_type{});
+        issue_dq(dq, group, use - 1);
+        wait_products<0>(dq);
+        dscores_ring.release(use - 1);
+      }
+      const Coordinates key = work.key;
+      const Addition last = addition();
+      const int stored_rows = work.stored_keys - warp * 16;
+      sync_warp();
+      kv_ring.release(kv_use);
+
+      const auto store = [&](Fragment<Dim>& sum, float factor, const View& to) {
+        sum.scale_rows({factor, factor});
+        T* first = row_of<T>(to, key.batch, key.head, key.position + warp * 16);
+        store_rows<T>(sum, reinterpret_cast<char*>(&staging[warp]), static_cast<int>(to.shape[3]),
+                      [&](int row) { return row < stored_rows ? first + row * to.strides[2] : nullptr; });
+      };
+      writer.drain();
+      store(dk, p.scale, p.dk);
+      store(dv, p.gain, p.dv);
+      if (steps > 0) writer.add(dq, last);
+    }
+    writer.drain();
+    wait_bulk_written();
+  }
+};
+
+template <class Block>
+__global__ void __launch_bounds__(kThreads, 1) attention_backward_kernel(const __grid_constant__ Params p) {
+  Block& block = shared_memory<Block>();
+  if (threadIdx.x == 0) {
+    prefetch_map(p.q);
+    prefetch_map(p.k);
+    prefetch_map(p.v);
+    prefetch_map(p.dout);
+    block.init();
+  }
+  __syncthreads();
+  await_previous_kernel();
+  if (!sequences_are_valid(p.args.visibility, p.bad_sequence)) return;
+  const int warp = uniform(warp_id());
+  if (warp < kGroupWarps) {
+    shrink_registers<24>();
+    if (warp == 0) block.load_tiles(p);
+  } else {
+    grow_registers<240>();
+    block.differentiate(p, warp - kGroupWarps);
+  }
+}
+
+template <class Block>
+void run(const AttentionArgs& args, const AttentionGradients& gradients) {
+  TileOrder query_order(args, TileOrder::Side::queries, Block::kQueries);
+  query_order.cohort = 1;
+  const std::size_t pieces = std::size_t{kBackwardWarps} * query_order.count();
+  const Buffer dq(current_device(), pieces * sizeof(Piece));
+  const Buffer statistics(current_device(), query_order.count() * sizeof(typename Block::Statistics));
+  const Buffer additions(current_device(), gradients.deterministic ? pieces * sizeof(int) : 0);
+  const Params params{
+      tensor_map(args.q, Block::kQueries),
+      tensor_map(args.k, kKeys),
+      tensor_map(args.v, kKeys),
+      tensor_map(gradients.dout, Block::kQueries),
+      args,
+      gradients.dk,
+      gradients.dv,
+      TileOrder(args, TileOrder::Side::keys, kKeys),
+      {query_order, dq.data<Piece>(), statistics.data(), gradients.deterministic ? additions.data<int>() : nullptr},
+      static_cast<float>(args.scale),
+      static_cast<float>(args.scale * kLog2E),
+      static_cast<float>(args.dropout.scale),
+      bad_sequence_flag()};
+  prepare_backward(args, gradients, params.scratch);
+  const int blocks = std::min(params.order.count(), properties().multiprocessors);
+  launch(attention_backward_kernel<Block>,
+         {.grid = blocks, .block = kThreads, .shared_bytes = sizeof(Block), .early = true}, params);
+  finish_backward(args, gradients, params.scratch);
+}
+
+template <class T>
+void run_for_shape(const AttentionArgs& args, const AttentionGradients& gradients) {
+  const bool dropout = args.dropout.query_words != nullptr;
+  if (args.q.shape[3] > 64) (dropout ? run<Backward<T, 128, true>> : run<Backward<T, 128, false>>)(args, gradients);
+  else (dropout ? run<Backward<T, 64, true>> : run<Backward<T, 64, false>>)(args, gradients);
+}
+
+}  // namespace
+
+void attention_backward(const AttentionArgs& args, const AttentionGradients& gradients) {
+  context().kernel = "sm90 wgmma";
+  (args.q.dtype == f16 ? run_for_shape<Half> : run_for_shape<BFloat16>)(args, gradients);
+}
+
+}  // namespace retape::detail::gpu::sm90

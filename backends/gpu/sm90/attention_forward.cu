@@ -1,0 +1,288 @@
+// FlashAttention-3's forward pass (Shah et al., 2024). A persistent block takes one tile of queries after another.
+// One warp loads through TMA; each other warpgroup owns 64 queries, and runs one block's softmax while the tensor
+// cores multiply the previous block's weights by its values.
+
+#include <cstdlib>
+#include <retape/backends/gpu/attention/tiers.hpp>
+#include <retape/backends/gpu/sm90/wgmma.hpp>
+
+namespace retape::detail::gpu::sm90 {
+namespace {
+
+constexpr int kKeys = 128;
+constexpr int kTurnBarrier = 1;
+constexpr int kGroupBarrier = 4;
+
+__device__ unsigned tile_counter = 0;
+
+struct Params {
+  CUtensorMap q, k, v;
+  AttentionArgs args;
+  TileOrder order;
+  float factor;
+  float gain;
+  BadIndexFlag bad_sequence;
+  int turns;
+};
+
+/// A tile of queries, as the loader describes it to the warpgroups. No rows means no more work.
+struct Work {
+  Band band;
+  Coordinates query;
+  bool keys_end_early;  // so TMA reads beyond them, rather than filling in zeros
+};
+
+template <class T, int Dim, int Groups, bool Dropout>
+struct Forward {
+  static constexpr int kQueries = Groups * kGroupRows;
+  static constexpr int kThreads = (Groups + 1) * kGroupThreads;
+  static constexpr unsigned kStages = Dim == 64 ? 4 : 2;
+
+  SharedTile<kQueries, Dim> q[2];
+  SharedTile<kKeys, Dim> k[kStages], v[kStages];
+  std::uint32_t key_words[kStages][kKeys];
+  Work work[2];
+  Ring<2> q_ring;
+  Ring<kStages> k_ring, v_ring;
+
+  __device__ __forceinline__ void init() {
+    q_ring.init(1, Groups * kGroupWarps);
+    k_ring.init(1, Groups * kGroupWarps);
+    v_ring.init(1, Groups * kGroupWarps);
+    fence_shared_for_async();
+  }
+
+  __device__ __forceinline__ void load_tiles(const Params& p) {
+    unsigned q_use = 0;
+    unsigned use = 0;
+    for (int index = blockIdx.x; index < p.order.count(); index = next_tile(tile_counter, p.order.count())) {
+      const TileIndex tile = p.order[index];
+      const Sequence s = p.args.visibility.sequence(tile.sequence);
+      const Band band = Band::of_queries(s).from(tile.first_row);
+      if (band.rows <= 0) continue;
+      const int batch = static_cast<int>(s.batch);
+      const int first_key = static_cast<int>(s.first_key);
+      const int kv_head = tile.head / group_size(p.args);
+
+      Barrier& q_full = q_ring.wait_empty(q_use);
+      if (elected()) {
+        const Coordinates query{static_cast<int>(s.first_query) + tile.first_row, tile.head, batch};
+        work[q_use % 2] = {band, query, first_key + band.columns < p.args.k.shape[2]};
+        q_full.arrive_expecting(q[0].kBytes);
+        q[q_use % 2].load(p.q, query, q_full);
+      }
+      ++q_use;
+
+      const Range blocks = band.blocks(kQueries, kKeys);
+      for (int block = blocks.end - 1; block >= blocks.begin; --block, ++use) {
+        const Coordinates key{first_key + block * kKeys, kv_head, batch};
+        Barrier& k_full = k_ring.wait_empty(use);
+        if constexpr (Dropout) {
+          const std::uint32_t* words = p.args.dropout.key_words + key_index(p.args, batch, tile.head, key.position);
+#pragma unroll
+          for (int i = 0; i < kKeys; i += kWarpSize)
+            key_words[use % kStages][i + lane_id()] = words[min(i + lane_id(), band.columns - block * kKeys - 1)];
+          sync_warp();
+        }
+        if (elected()) {
+          k_full.arrive_expecting(k[0].kBytes);
+          k[use % kStages].load(p.k, key, k_full);
+        }
+        Barrier& v_full = v_ring.wait_empty(use);
+        if (elected()) {
+          v_full.arrive_expecting(v[0].kBytes);
+          v[use % kStages].load(p.v, key, v_full);
+        }
+      }
+    }
+    Barrier& q_full = q_ring.wait_empty(q_use);
+    if (elected()) {
+      work[q_use % 2].band.rows = 0;
+      q_full.arrive();
+    }
+  }
+
+  // The warpgroups issue their products in turn, so that one's softmax runs under another's products.
+  __device__ __forceinline__ static void take_turn(const Params& p, int group) {
+    if (p.turns) named_sync(kTurnBarrier + group, 2 * kGroupThreads);
+  }
+  __device__ __forceinline__ static void pass_turn(const Params& p, int group) {
+    if (p.turns) named_arrive(kTurnBarrier + (group + 1 == Groups ? 0 : group + 1), 2 * kGroupThreads);
+  }
+
+  /// Lets blocks go by that only other warpgroups see.
+  __device__ __forceinline__ void skip(const Params& p, int group, int count, unsigned& use,
+                                       bool first_has_turn = true) {
+    for (int i = 0; i < count; ++i, ++use) {
+      k_ring.wait_full(use);
+      k_ring.release(use);
+      if (i > 0 || first_has_turn) {
+        take_turn(p, group);
+        pass_turn(p, group);
+      }
+      v_ring.wait_full(use);
+      v_ring.release(use);
+    }
+  }
+
+  __device__ __forceinline__ void attend(const Params& p, int group) {
+    const int warp_row = warp_id() % kGroupWarps * 16;
+    const int rows[2] = {warp_row + fragment_row(0), warp_row + fragment_row(1)};
+    if (group == Groups - 1) pass_turn(p, group);
+    unsigned use = 0;
+    for (unsigned q_use = 0;; ++q_use) {
+      q_ring.wait_full(q_use);
+      const Work& tile = work[q_use % 2];
+      const Band whole = uniform(tile.band);
+      if (whole.rows == 0) return;
+      const Band band = whole.from(group * kGroupRows);
+      const Range loaded = whole.blocks(kQueries, kKeys);
+      const Range blocks = band.blocks(kGroupRows, kKeys);
+      auto& queries = q[q_use % 2];
+      const auto first_index = [&] {
+        return query_index(p.args, tile.query.batch, tile.query.head, tile.query.position + group * kGroupRows);
+      };
+
+      std::uint32_t query_words[2] = {};
+      if constexpr (Dropout) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+          if (rows[half] < band.rows) query_words[half] = p.args.dropout.query_words[first_index() + rows[half]];
+      }
+
+      OnlineSoftmax softmax;
+      Fragment<Dim> out;
+      Fragment<kKeys> scores;
+      PackedFragment<kKeys> weights;
+      out.clear();
+      const auto weigh = [&](int block) {
+        if constexpr (!Dropout) k_ring.release(use);
+        if (!band.covers(kGroupRows, block * kKeys, kKeys)) mask(scores, band, rows, block * kKeys);
+        softmax.update(scores, p.factor);
+        if constexpr (Dropout) {
+          const std::uint32_t* words = key_words[use % kStages] + fragment_column();
+#pragma unroll
+          for (int i = 0; i < scores.kSize; ++i)
+            if (!p.args.dropout.keeps(query_words[scores.half(i)], words[scores.offset(i)])) scores.at[i] = 0;
+          sync_warp();
+          k_ring.release(use);
+        }
+        pin(scores);
+      };
+
+      if (blocks.size() == 0) {
+        skip(p, group, loaded.size(), use, false);
+      } else {
+        skip(p, group, loaded.end - blocks.end, use);
+        int block = blocks.end - 1;
+        k_ring.wait_full(use);
+        issue_abt<T>(scores, queries, group * kGroupRows, k[use % kStages]);
+        wait_products<0>(scores);
+        weigh(block);
+        pack<T>(weights, scores);
+        if (const int keys = band.columns - block * kKeys; keys < kKeys && tile.keys_end_early) {
+          v_ring.wait_full(use);
+          v[use % kStages].zero_rows(keys, kGroupBarrier + group);
+        }
+
+        for (--block, ++use; block >= blocks.begin; --block, ++use) {
+          k_ring.wait_full(use);
+          take_turn(p, group);
+          issue_abt<T>(scores, queries, group * kGroupRows, k[use % kStages]);
+          v_ring.wait_full(use - 1);
+          issue_add_ab<T>(out, weights, v[(use - 1) % kStages]);
+          pass_turn(p, group);
+          wait_products<1>(scores);
+          weigh(block);
+          v_ring.hold_schedule(use - 1);
+          wait_products<0>(out, weights);
+          v_ring.release(use - 1);
+          pack<T>(weights, scores);
+          out.scale_rows(softmax.correction);
+        }
+
+        v_ring.wait_full(use - 1);
+        issue_add_ab<T>(out, weights, v[(use - 1) % kStages]);
+        wait_products<0>(out, weights);
+        v_ring.release(use - 1);
+        skip(p, group, blocks.begin - loaded.begin, use);
+      }
+
+      softmax.finish(p.gain);
+      out.scale_rows(softmax.correction);
+      T* first =
+          row_of<T>(p.args.out, tile.query.batch, tile.query.head, tile.query.position + group * kGroupRows + warp_row);
+      store_rows<T>(
+          out, queries.bytes + (group * kGroupRows + warp_row) * kPanelRowBytes, static_cast<int>(p.args.q.shape[3]),
+          [&](int row) { return warp_row + row < band.rows ? first + row * p.args.out.strides[2] : nullptr; });
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        if (fragment_column() == 0 && rows[half] < band.rows)
+          store_statistics(p.args, first_index() + rows[half], softmax.largest_score(half), softmax.sum[half]);
+      sync_warp();
+      q_ring.release(q_use);
+    }
+  }
+};
+
+template <class Block>
+__global__ void __launch_bounds__(Block::kThreads, 1) attention_forward_kernel(const __grid_constant__ Params p) {
+  constexpr bool kTwoGroups = Block::kThreads == 3 * kGroupThreads;
+  Block& block = shared_memory<Block>();
+  if (threadIdx.x == 0) {
+    prefetch_map(p.q);
+    prefetch_map(p.k);
+    prefetch_map(p.v);
+    block.init();
+  }
+  __syncthreads();
+  await_previous_kernel();
+  if (!sequences_are_valid(p.args.visibility, p.bad_sequence)) return;
+  const int warp = uniform(warp_id());
+  if (warp < kGroupWarps) {
+    shrink_registers<kTwoGroups ? 40 : 32>();
+    if (warp == 0) block.load_tiles(p);
+  } else {
+    grow_registers<kTwoGroups ? 232 : 160>();
+    block.attend(p, warp / kGroupWarps - 1);
+  }
+}
+
+int knob(const char* name, int otherwise) {
+  const char* text = std::getenv(name);
+  return text ? std::atoi(text) : otherwise;
+}
+
+template <class Block>
+void run(const AttentionArgs& args) {
+  const Params params{tensor_map(args.q, Block::kQueries),
+                      tensor_map(args.k, kKeys),
+                      tensor_map(args.v, kKeys),
+                      args,
+                      TileOrder(args, TileOrder::Side::queries, Block::kQueries),
+                      static_cast<float>(args.scale * kLog2E),
+                      static_cast<float>(args.dropout.scale),
+                      bad_sequence_flag(),
+                      knob("TURNS", 1)};
+  const int blocks = std::min(params.order.count(), properties().multiprocessors);
+  launch(attention_forward_kernel<Block>,
+         {.grid = blocks, .block = Block::kThreads, .shared_bytes = sizeof(Block), .early = true}, params);
+}
+
+template <class T, bool Dropout>
+void run_for_shape(const AttentionArgs& args) {
+  if (args.q.shape[3] > 64) return run<Forward<T, 128, 2, Dropout>>(args);
+  const bool three = knob("GROUPS3", args.q.shape[2] / std::max<std::int64_t>(args.visibility.packed, 1) > 512);
+  three ? run<Forward<T, 64, 3, Dropout>>(args) : run<Forward<T, 64, 2, Dropout>>(args);
+}
+
+}  // namespace
+
+void attention_forward(const AttentionArgs& args) {
+  context().kernel = "sm90 wgmma";
+  const bool dropout = args.dropout.query_words != nullptr;
+  if (args.q.dtype == f16) dropout ? run_for_shape<Half, true>(args) : run_for_shape<Half, false>(args);
+  else dropout ? run_for_shape<BFloat16, true>(args) : run_for_shape<BFloat16, false>(args);
+}
+
+}  // namespace retape::detail::gpu::sm90

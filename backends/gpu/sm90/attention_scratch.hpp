@@ -1,0 +1,75 @@
+#pragma once
+
+// What the three kernels of Hopper's attention backward hand to each other, for each tile of queries.
+
+#include <retape/backends/gpu/sm90/pipeline.hpp>
+
+namespace retape::detail::gpu::sm90 {
+
+inline constexpr int kBackwardWarps = 2 * kGroupWarps;
+
+/// A tile of dQ has 8192 elements: one 16 by 64 piece for each warp.
+constexpr int backward_queries(int dim) { return 8192 / dim; }
+
+struct PiecePosition {
+  int row, column;
+};
+constexpr PiecePosition piece_position(int dim, int warp) {
+  return dim == 64 ? PiecePosition{warp * 16, 0} : PiecePosition{warp % kGroupWarps * 16, warp / kGroupWarps * 64};
+}
+
+/// A piece in the order of the registers that hold it, which makes every access to it a wide, coalesced one.
+struct Piece {
+  float4 at[8][kWarpSize];
+
+  __device__ __forceinline__ void store(const Fragment<64>& x) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) at[i][lane_id()] = {x.at[4 * i], x.at[4 * i + 1], x.at[4 * i + 2], x.at[4 * i + 3]};
+  }
+  __device__ __forceinline__ Fragment<64> load() const {
+    Fragment<64> x;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) reinterpret_cast<float4*>(x.at)[i] = at[i][lane_id()];
+    return x;
+  }
+};
+
+/// One value for each query of a tile. Queries are columns in backward, and a thread's lie four to a load.
+template <class Value, int Queries>
+struct alignas(16) ColumnValues {
+  Value at[Queries];
+
+  __device__ __forceinline__ void set(int query, Value value) {
+    at[query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2] = value;
+  }
+  /// The value for element i of a fragment.
+  __device__ __forceinline__ Value of(int i) const {
+    struct alignas(16) Four {
+      Value at[4];
+    };
+    const Four four = reinterpret_cast<const Four*>(at)[i / 8 * 4 + lane_id() % 4];
+    return four.at[i / 4 % 2 * 2 + i % 2];
+  }
+};
+
+template <int Queries>
+struct QueryStatistics {
+  ColumnValues<float, Queries> lse;    // in base 2; +inf beyond the last query
+  ColumnValues<float, Queries> delta;  // the sum of dO O over the row, less the gradient of the lse
+  ColumnValues<std::uint32_t, Queries> dropout_words;
+};
+
+/// Each array is indexed by head times order.slots(), plus slot.
+struct BackwardScratch {
+  TileOrder order;
+  Piece* dq;
+  void* statistics;
+  int* additions;  // how many key tiles have added to each piece; null unless the order is to be fixed
+};
+
+/// Fills in the statistics and zeroes the rest.
+void prepare_backward(const AttentionArgs& args, const AttentionGradients& gradients, const BackwardScratch& scratch);
+/// Scales and rounds dQ.
+void finish_backward(const AttentionArgs& args, const AttentionGradients& gradients, const BackwardScratch& scratch);
+
+}  // namespace retape::detail::gpu::sm90
