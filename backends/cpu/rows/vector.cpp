@@ -28,8 +28,11 @@ struct Columns {
   HWY_INLINE Vec<T> operator()(const T* row, T fill = 0) const { return load(row + first, count, fill); }
   HWY_INLINE void put(T* row, Vec<T> v) const { store(row + first, v, count); }
   HWY_INLINE void add(T* row, Vec<T> v) const { put(row, (*this)(row) + v); }
-  /// Fetches these columns of the row that will be needed next, while this one is being computed.
-  HWY_INLINE void prefetch(const T* row) const { __builtin_prefetch(row + first); }
+  /// Asks for these columns of the rows that follow, so that memory is busy during passes that only use the cache.
+  template <class... Rows>
+  HWY_INLINE void prefetch(std::int64_t width, const Rows*... rows) const {
+    ((rows != nullptr ? __builtin_prefetch(rows + width + first, 0, 2) : void()), ...);
+  }
 };
 
 template <class T, class Body>
@@ -66,6 +69,7 @@ Exponentials<T> exponentials(T* out, const T* x, std::int64_t width) {
   const T maximum = max_lanes(hn::Max(highest, other));
   return {maximum, sum_over<T>(width, [=](Columns<T> at) {
             const Vec<T> term = exp(at(x, kMinusInfinity<T>) - splat(maximum));
+            at.prefetch(width, x, out);
             if (out != nullptr) at.put(out, term);
             return term;
           })};
@@ -81,9 +85,16 @@ void softmax_row(T* y, const T* x, std::int64_t width, bool log) {
 
 template <class T>
 void softmax_backward_row(T* dx, const T* dy, const T* y, std::int64_t width, bool log) {
-  const Vec<T> total = splat(sum_over<T>(width, [=](Columns<T> at) { return log ? at(dy) : at(dy) * at(y); }));
+  const Vec<T> total = splat(sum_over<T>(width, [=](Columns<T> at) {
+    at.prefetch(width, dx, y);
+    return log ? at(dy) : at(dy) * at(y);
+  }));
   if (log) sweep<T>(0, width, [=](Columns<T> at) { at.put(dx, hn::NegMulAdd(exp(at(y)), total, at(dy))); });
-  else sweep<T>(0, width, [=](Columns<T> at) { at.put(dx, at(y) * (at(dy) - total)); });
+  else
+    sweep<T>(0, width, [=](Columns<T> at) {
+      at.prefetch(width, dy);
+      at.put(dx, at(y) * (at(dy) - total));
+    });
 }
 
 /// What multiplies the normalised row.
@@ -108,11 +119,13 @@ Statistics<T> norm_row(T* y, const T* x, std::int64_t width, Gain<T> gain, const
                      ? first + sum_over<T>(width, [=](Columns<T> at) { return at(x, first) - splat(first); }) / count
                      : 0;
   const T squares = sum_over<T>(width, [=](Columns<T> at) {
+    at.prefetch(width, y);
     const Vec<T> deviation = at(x, mean) - splat(mean);
     return deviation * deviation;
   });
   const T rstd = 1 / std::sqrt(squares / count + static_cast<T>(args.eps));
   sweep<T>(0, width, [=](Columns<T> at) {
+    at.prefetch(width, x);
     at.put(y, hn::MulAdd((at(x) - splat(mean)) * splat(rstd), gain(at), bias ? at(bias) : splat<T>(0)));
   });
   return {mean, rstd};
@@ -153,12 +166,17 @@ void norm_backward(const NormArgs& args, const NormGradients& gradients) {
     const T mean = args.centered ? args.mean.as<T>()[row] : 0, rstd = args.rstd.as<T>()[row];
     const auto normed = [=](Columns<T> at) { return (at(x, mean) - splat(mean)) * splat(rstd); };
 
-    const T along =
-        sum_over<T>(width, [=](Columns<T> at) { return at(dy) * gain(at) * normed(at); }) / static_cast<T>(width);
+    const T along = sum_over<T>(width,
+                                [=](Columns<T> at) {
+                                  at.prefetch(width, dx);
+                                  return at(dy) * gain(at) * normed(at);
+                                }) /
+                    static_cast<T>(width);
     const T level = args.centered
                         ? sum_over<T>(width, [=](Columns<T> at) { return at(dy) * gain(at); }) / static_cast<T>(width)
                         : 0;
     sweep<T>(0, width, [=](Columns<T> at) {
+      at.prefetch(width, x, dy);
       const Vec<T> unit = normed(at), g = at(dy);
       if (dweight) at.add(dweight, g * unit);
       if (dbias) at.add(dbias, g);
