@@ -1,0 +1,210 @@
+#include <map>
+#include <mutex>
+#include <retape/backends/gpu/backend.hpp>
+#include <retape/backends/gpu/queue.hpp>
+#include <retape/core/check.hpp>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+
+namespace retape::detail::gpu {
+namespace {
+
+struct Census {
+  int devices = 0;
+  std::string why_none;
+};
+
+const Census& census() {
+  static const Census found = []() -> Census {
+    int devices = 0;
+    if (const Status status = RETAPE_API(GetDeviceCount)(&devices); status != kSuccess || devices == 0) {
+      static_cast<void>(RETAPE_API(GetLastError)());
+      return {0, fmt::format("no card or no usable driver was found ({})", RETAPE_API(GetErrorString)(status))};
+    }
+    std::string why_none = api::why_unusable(0);
+    return {why_none.empty() ? devices : 0, std::move(why_none)};
+  }();
+  return found;
+}
+
+class GpuBackend;
+
+struct ThreadState {
+  GpuBackend* active = nullptr;
+  const GpuBackend* capturing = nullptr;
+  Stream capture_stream = nullptr;
+};
+ThreadState& this_thread() {
+  thread_local ThreadState state;
+  return state;
+}
+
+/// Lives until the process ends, so it frees nothing.
+class GpuBackend final : public Backend {
+ public:
+  explicit GpuBackend(int index) : device(kDeviceKind == DeviceKind::cuda ? Device::cuda(index) : Device::hip(index)) {
+    if (const std::string why = api::why_unusable(index); !why.empty())
+      fail<DeviceError>("cannot use {}: {}", device, why);
+    check(RETAPE_API(SetDevice)(index), "start");
+    check(api::describe(index, properties, name_), "describe itself");
+    check(RETAPE_API(StreamCreateWithFlags)(&stream_, RETAPE_API(StreamNonBlocking)), "create a stream");
+    void* record = nullptr;
+    check(api::allocate_pinned(&record, sizeof(BadIndexRecord)), "pin host memory");
+    bad_index_ = static_cast<BadIndexRecord*>(record);
+    bad_index_->what = nullptr;
+  }
+
+  std::string description() const override { return name_; }
+
+  void activate() override {
+    // With several cards, the user's own code may have chosen another.
+    if (std::exchange(this_thread().active, this) != this || census().devices > 1)
+      check(RETAPE_API(SetDevice)(device.index()), "become the current device");
+  }
+
+  void* stream() override { return this_thread().capturing == this ? this_thread().capture_stream : stream_; }
+
+  void synchronize() override {
+    check(RETAPE_API(StreamSynchronize)(stream_), "finish its work");
+    const std::lock_guard lock(mutex_);
+    const char* what = bad_index_->what;
+    if (what == nullptr) return;
+    const std::int64_t value = bad_index_->value, limit = bad_index_->limit;
+    bad_index_->what = nullptr;
+    throw IndexError(limit < 0 ? fmt::format("{} is out of range", what)
+                               : fmt::format("{} {} is outside [0, {})", what, value, limit));
+  }
+
+  std::unique_ptr<Event> record_event() override {
+    forbid_in_capture("an event would not be recorded again");
+    return std::make_unique<StreamEvent>(stream_);
+  }
+
+  void* allocate(std::size_t bytes) override {
+    activate();
+    void* memory = nullptr;
+    const Status status = RETAPE_API(Malloc)(&memory, bytes);
+    if (status == api::kOutOfMemory) {
+      static_cast<void>(RETAPE_API(GetLastError)());
+      return nullptr;
+    }
+    check(status, "allocate memory");
+    return memory;
+  }
+
+  void release(void* memory) noexcept override {
+    static_cast<void>(RETAPE_API(StreamSynchronize)(stream_));
+    static_cast<void>(RETAPE_API(Free)(memory));
+  }
+
+  void upload(void* destination, const void* host, std::size_t bytes) override {
+    forbid_in_capture("a copy from the host would not repeat");
+    uploader_.upload(destination, host, bytes, stream_);
+  }
+
+  void download(void* host, const void* source, std::size_t bytes) override {
+    forbid_in_capture("a copy to the host would not repeat");
+    check(RETAPE_API(MemcpyAsync)(host, source, bytes, RETAPE_API(MemcpyDeviceToHost), stream_), "copy to the host");
+    synchronize();
+  }
+
+  bool can_capture() const override { return true; }
+
+  // A stream of its own keeps other threads' work out of the graph. The relaxed mode lets the allocator grow.
+  void begin_capture() override {
+    Stream stream = nullptr;
+    check(RETAPE_API(StreamCreateWithFlags)(&stream, RETAPE_API(StreamNonBlocking)), "create a stream");
+    check(RETAPE_API(StreamBeginCapture)(stream, RETAPE_API(StreamCaptureModeRelaxed)), "begin a capture");
+    this_thread() = {this, this, stream};
+  }
+
+  std::unique_ptr<Graph> end_capture() override {
+    this_thread().capturing = nullptr;
+    return std::make_unique<StreamGraph>(this_thread().capture_stream, stream_);
+  }
+
+  Primitives& primitives() override { return gpu::primitives(); }
+  RowKernels& rows() override { return row_kernels(); }
+  AttentionKernels& attention() override { return attention_kernels(); }
+  OptimizerKernels& optimizer() override { return optimizer_kernels(); }
+  ImageKernels& images() override { return image_kernels(); }
+
+  /// Lifts the kernel's limits on first use. Returns whether it may start early.
+  bool prepare(const void* kernel) {
+    const std::lock_guard lock(mutex_);
+    if (const auto found = prepared_.find(kernel); found != prepared_.end()) return found->second;
+    bool may_start_early = false;
+    check(api::prepare(kernel, properties, may_start_early), "load a kernel (is this build for this card?)");
+    return prepared_[kernel] = may_start_early;
+  }
+
+  int resident_blocks(const void* kernel, const LaunchConfig& config) {
+    prepare(kernel);
+    const std::lock_guard lock(mutex_);
+    int& blocks = resident_[{kernel, config.block, config.shared_bytes, config.cluster}];
+    if (blocks > 0) return blocks;
+    int count = 0;
+    check(config.cluster > 1 ? api::resident_clusters(kernel, config, count)
+                             : RETAPE_API(OccupancyMaxActiveBlocksPerMultiprocessor)(&count, kernel, config.block,
+                                                                                     config.shared_bytes),
+          "find a kernel's occupancy");
+    return blocks = count * (config.cluster > 1 ? config.cluster : properties.multiprocessors);
+  }
+
+  /// The kernel hands back a pointer to the text, long after the op has returned, so the text is kept.
+  BadIndexFlag flag(std::string text) {
+    const std::lock_guard lock(mutex_);
+    return {bad_index_, index_names_.insert(std::move(text)).first->c_str()};
+  }
+
+  const Device device;
+  Properties properties;
+
+ private:
+  std::string name_;
+  Stream stream_ = nullptr;
+  volatile BadIndexRecord* bad_index_ = nullptr;
+  Uploader uploader_;
+  std::mutex mutex_;
+  std::unordered_map<const void*, bool> prepared_;
+  std::map<std::tuple<const void*, int, std::size_t, int>, int> resident_;
+  std::unordered_set<std::string> index_names_;
+};
+
+GpuBackend& active() { return *this_thread().active; }
+
+}  // namespace
+
+BackendFactory factory() {
+  return {.count =
+              [](std::string& why_none) {
+                why_none = census().why_none;
+                return census().devices;
+              },
+          .start = [](int index) -> std::unique_ptr<Backend> { return std::make_unique<GpuBackend>(index); }};
+}
+
+const Properties& properties() { return active().properties; }
+Device current_device() { return active().device; }
+void* current_stream() { return active().stream(); }
+BadIndexFlag bad_index_flag(std::string_view what) { return active().flag(error_prefix().append(what)); }
+int count_resident_blocks(const void* kernel, const LaunchConfig& config) {
+  return active().resident_blocks(kernel, config);
+}
+
+void launch_kernel(const void* kernel, const LaunchConfig& config, void** arguments) {
+  const auto [x, y, z] = config.grid;
+  if (x == 0 || y == 0 || z == 0) return;
+  if (x > INT32_MAX || y > kMaxBlocksY || z > kMaxBlocksY)
+    fail<DeviceError>("a grid of {} by {} by {} blocks is too large for the GPU", x, y, z);
+  GpuBackend& backend = active();
+  LaunchConfig allowed = config;
+  allowed.early &= backend.prepare(kernel);
+  check(api::launch(kernel, allowed, arguments, static_cast<Stream>(backend.stream())), "launch a kernel");
+  ++context().launches;
+}
+
+void unsupported_dtype(DType dtype) { fail<DTypeError>("on a GPU this op takes f32, f16 or bf16, not {}", dtype); }
+
+}  // namespace retape::detail::gpu

@@ -1,0 +1,108 @@
+#pragma once
+
+// Arrays whose dtype is known only at run time. One such kernel serves all the rare dtypes and layouts, beside
+// the few that are compiled for 16-byte packs.
+
+#include <retape/backends/gpu/kernel.hpp>
+#include <retape/core/kernels/formulas.hpp>
+
+namespace retape::detail::gpu {
+
+struct Elements {
+  void* data = nullptr;
+  DType dtype = f32;
+
+  template <class T>
+  constexpr T* as() const {
+    return static_cast<T*>(data);
+  }
+
+  template <class Value>
+  __device__ __forceinline__ Value load(std::int64_t i) const {
+    if constexpr (std::is_floating_point_v<Value>) {
+      if (dtype == f32) return as<float>()[i];
+      if (dtype == bf16) return to_float(as<BFloat16>()[i]);
+      if (dtype == f16) return to_float(as<Half>()[i]);
+      if constexpr (std::is_same_v<Value, double>) {
+        if (dtype == f64) return as<double>()[i];
+      }
+      return as<std::uint8_t>()[i];  // a condition
+    } else {
+      if (dtype == i64) return as<std::int64_t>()[i];
+      return dtype == i32 ? as<std::int32_t>()[i] : as<std::uint8_t>()[i];
+    }
+  }
+
+  /// For a floating dtype, which is f64 only if the value is a double.
+  template <class Value>
+  __device__ __forceinline__ void store_real(std::int64_t i, Value value) const {
+    if (dtype == f32) as<float>()[i] = static_cast<float>(value);
+    else if (dtype == bf16) as<BFloat16>()[i] = from_float<BFloat16>(static_cast<float>(value));
+    else if (dtype == f16) as<Half>()[i] = from_float<Half>(static_cast<float>(value));
+    else as<double>()[i] = static_cast<double>(value);
+  }
+
+  template <class Value>
+  __device__ __forceinline__ void store(std::int64_t i, Value value) const {
+    if (is_floating(dtype)) return store_real(i, value);
+    const auto whole = convert<std::int64_t>(value);
+    if (dtype == i64) as<std::int64_t>()[i] = whole;
+    else if (dtype == i32) as<std::int32_t>()[i] = static_cast<std::int32_t>(whole);
+    else as<std::uint8_t>()[i] = dtype == u8 ? static_cast<std::uint8_t>(whole) : value != 0;
+  }
+};
+
+constexpr Elements elements(const View& view) { return {view.data, view.dtype}; }
+
+/// For a grid-stride kernel that opens with await_previous_kernel().
+constexpr LaunchConfig one_thread_each(std::int64_t items) {
+  return {.grid = capped_blocks(items, LaunchConfig{}.block), .early = true};
+}
+
+/// f32, f16 or bf16.
+constexpr bool is_packable(DType dtype) { return is_floating(dtype) && dtype != f64; }
+constexpr int pack_size(DType dtype) { return static_cast<int>(16 / size_of(dtype)); }
+
+/// As dispatch_float, with the type in which the dtype is computed: float, double or std::int64_t.
+template <class F>
+void dispatch_value(DType dtype, const F& function) {
+  if (dtype == f64) function(double{});
+  else if (is_floating(dtype)) function(float{});
+  else function(std::int64_t{});
+}
+
+// A kernel that is a template of one of these two serves both cases. Offsets count elements.
+template <class T>
+struct ByPack {
+  using Value = float;
+  static constexpr int kWidth = kPackSize<T>;
+  using Loaded = Pack<T>;
+
+  __device__ __forceinline__ static Loaded load(Elements from, std::int64_t i) {
+    return load_pack<kWidth>(from.as<T>() + i);
+  }
+  __device__ __forceinline__ static void store(Elements to, std::int64_t i, const Floats<kWidth>& values) {
+    store_floats(to.as<T>() + i, values);
+  }
+};
+
+template <class V>
+struct ByElement {
+  using Value = V;
+  static constexpr int kWidth = 1;
+  using Loaded = std::array<V, 1>;
+
+  __device__ __forceinline__ static Loaded load(Elements from, std::int64_t i) { return {from.load<V>(i)}; }
+  __device__ __forceinline__ static void store(Elements to, std::int64_t i, const Loaded& values) {
+    to.store(i, values[0]);
+  }
+};
+
+/// Calls the function with a ByPack if `aligned` and the dtype has one, else with a ByElement.
+template <class F>
+void dispatch_access(DType dtype, bool aligned, const F& function) {
+  if (aligned && is_packable(dtype)) dispatch_float(dtype, [&](auto zero) { function(ByPack<decltype(zero)>{}); });
+  else dispatch_value(dtype, [&](auto zero) { function(ByElement<decltype(zero)>{}); });
+}
+
+}  // namespace retape::detail::gpu

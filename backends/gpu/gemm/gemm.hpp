@@ -1,0 +1,14 @@
+#pragma once
+
+#include <retape/core/kernels/primitives.hpp>
+
+namespace retape::detail::gpu {
+
+/// Our own tiles, on any GPU and in any floating dtype.
+void portable_gemm(const GemmArgs& args);
+/// In CUDA builds.
+void cublas_gemm(const GemmArgs& args);
+/// In AMD builds, for 16-bit inputs.
+void mfma_gemm(const GemmArgs& args);
+
+}  // namespace retape::detail::gpu

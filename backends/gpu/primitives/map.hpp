@@ -1,0 +1,195 @@
+#pragma once
+
+// Elementwise kernels: out = op(inputs), over any strides. An Op is a struct with
+//   Value operator()(const std::array<Value, kInputs>&) const
+// and, if its first input is bool, a member type Condition.
+
+#include <retape/backends/gpu/elements.hpp>
+#include <retape/backends/gpu/primitives/indexer.hpp>
+
+namespace retape::detail::gpu {
+
+inline constexpr int kMapThreads = 256;
+/// The packs, or elements, that a thread has in flight.
+inline constexpr int kMapUnroll = 2;
+
+template <class Op>
+inline constexpr bool kIsConditional = requires { typename Op::Condition; };
+
+/// An array, or where that is absent a number.
+template <class Value>
+struct MapInput {
+  Elements array;
+  Value number;
+  bool repeats;  // along the innermost axis
+};
+
+template <class Value, std::size_t kInputs>
+struct MapArgs {
+  Elements out;
+  std::array<MapInput<Value>, kInputs> inputs;
+  Indexer<kInputs + 1> indexer;
+};
+
+template <class Value, std::size_t kInputs, class Op>
+__global__ void __launch_bounds__(kMapThreads)
+    map_elements(const RETAPE_GRID_CONSTANT MapArgs<Value, kInputs> args, Op op) {
+  await_previous_kernel();
+  for (std::int64_t i = grid_thread(); i < args.indexer.count(); i += grid_threads()) {
+    const auto offsets = args.indexer.offsets(i);
+    std::array<Value, kInputs> values;
+#pragma unroll
+    for (std::size_t k = 0; k < kInputs; ++k) {
+      const MapInput<Value>& input = args.inputs[k];
+      values[k] = input.array.data != nullptr ? input.array.template load<Value>(offsets[k + 1]) : input.number;
+    }
+    args.out.store(offsets[0], op(values));
+  }
+}
+
+/// One thread's share of the inputs, as stored. Loading converts nothing, so all loads are in flight at once.
+template <class In, int kWidth, std::size_t kInputs, bool kConditional>
+struct MapPacks {
+  using Flags = std::conditional_t<kWidth == 8, std::uint64_t, std::uint32_t>;
+  std::array<Pack<In, kWidth>, kInputs> packs;
+  std::array<In, kInputs> singles;
+  Flags flags;
+  std::int64_t out_offset;
+
+  __device__ __forceinline__ void load(const MapArgs<float, kInputs>& args, std::int64_t index) {
+    const auto offsets = args.indexer.offsets(index);
+    out_offset = offsets[0];
+    if constexpr (kConditional) {
+      const std::uint8_t* first = args.inputs[0].array.template as<std::uint8_t>() + offsets[1];
+      flags = args.inputs[0].repeats ? Flags{0} - *first : *reinterpret_cast<const Flags*>(first);
+    }
+#pragma unroll
+    for (std::size_t k = kConditional ? 1 : 0; k < kInputs; ++k) {
+      const In* data = args.inputs[k].array.template as<In>();
+      if (!args.inputs[k].repeats) packs[k] = load_pack<kWidth>(data + offsets[k + 1]);
+      else if (data != nullptr) singles[k] = data[offsets[k + 1]];
+    }
+  }
+
+  __device__ __forceinline__ Floats<kWidth> floats(const MapInput<float>& input, std::size_t k) const {
+    Floats<kWidth> values;
+    if (kConditional && k == 0) {
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) values[e] = ((flags >> (8 * e)) & 1) != 0 ? 1.0F : 0.0F;
+    } else if (input.repeats) {
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) values[e] = input.array.data != nullptr ? to_float(singles[k]) : input.number;
+    } else {
+      values = packs[k].floats();
+    }
+    return values;
+  }
+};
+
+template <class Out, class In>
+inline constexpr int kMapWidth = std::min(kPackSize<Out>, kPackSize<In>);
+
+/// The indexer counts packs.
+template <class Out, class In, std::size_t kInputs, class Op>
+__global__ void __launch_bounds__(kMapThreads)
+    map_packs(const RETAPE_GRID_CONSTANT MapArgs<float, kInputs> args, Op op) {
+  constexpr int kWidth = kMapWidth<Out, In>;
+  await_previous_kernel();
+  const std::int64_t first = std::int64_t{blockIdx.x} * (kMapThreads * kMapUnroll) + threadIdx.x;
+  MapPacks<In, kWidth, kInputs, kIsConditional<Op>> loaded[kMapUnroll];
+#pragma unroll
+  for (int u = 0; u < kMapUnroll; ++u) {
+    if (first + u * kMapThreads < args.indexer.count()) loaded[u].load(args, first + u * kMapThreads);
+  }
+#pragma unroll
+  for (int u = 0; u < kMapUnroll; ++u) {
+    if (first + u * kMapThreads >= args.indexer.count()) return;
+    std::array<Floats<kWidth>, kInputs> inputs;
+#pragma unroll
+    for (std::size_t k = 0; k < kInputs; ++k) inputs[k] = loaded[u].floats(args.inputs[k], k);
+    Floats<kWidth> results;
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e) {
+      Floats<kInputs> values;
+#pragma unroll
+      for (std::size_t k = 0; k < kInputs; ++k) values[k] = inputs[k][e];
+      results[e] = op(values);
+    }
+    store_floats(args.out.template as<Out>() + loaded[u].out_offset, results);
+  }
+}
+
+/// What is left to do of an elementwise op. Array 0 is the output.
+template <std::size_t kInputs>
+struct Map {
+  std::array<Elements, kInputs + 1> arrays;
+  std::array<Scalar, kInputs> numbers;
+  Layout<kInputs + 1> layout;
+
+  template <class Value>
+  MapArgs<Value, kInputs> args(const Layout<kInputs + 1>& over) const {
+    MapArgs<Value, kInputs> result{arrays[0], {}, Indexer(over)};
+    for (std::size_t k = 0; k < kInputs; ++k)
+      result.inputs[k] = {arrays[k + 1], numbers[k].template as<Value>(), over.strides[0][k + 1] == 0};
+    return result;
+  }
+
+  /// Whether every array has whole, aligned packs along the innermost axis, or repeats along it.
+  bool has_packs(int width) const {
+    // A long vector is worth a second launch for its last few elements.
+    if (layout.sizes[0] % width != 0 && (layout.rank > 1 || layout.sizes[0] < (1 << 16))) return false;
+    for (std::size_t k = 0; k <= kInputs; ++k) {
+      if (k > 0 && layout.strides[0][k] == 0) continue;
+      if (layout.strides[0][k] != 1 || !is_aligned(arrays[k].data, width * size_of(arrays[k].dtype))) return false;
+      for (int axis = 1; axis < layout.rank; ++axis) {
+        if (layout.strides[axis][k] % width != 0) return false;
+      }
+    }
+    return true;
+  }
+
+  /// Does as much as it can in packs.
+  template <class Out, class In = Out, class Op>
+  void run_packs(const Op& op) {
+    Layout<kInputs + 1> packs;
+    if (!take_packs(kMapWidth<Out, In>, packs)) return;
+    const MapArgs<float, kInputs> packed = args<float>(packs);
+    launch(map_packs<Out, In, kInputs, Op>,
+           {.grid = ceil_div(packed.indexer.count(), kMapThreads * kMapUnroll), .block = kMapThreads, .early = true},
+           packed, op);
+    skip(packs.sizes[0] * kMapWidth<Out, In>);
+  }
+
+  /// Does the rest.
+  template <class Value, class Op>
+  void run_elements(const Op& op) const {
+    if (layout.sizes[0] == 0) return;
+    const MapArgs<Value, kInputs> rest = args<Value>(layout);
+    launch(map_elements<Value, kInputs, Op>,
+           {.grid = capped_blocks(rest.indexer.count(), kMapThreads), .block = kMapThreads, .early = true}, rest, op);
+  }
+
+ private:
+  bool take_packs(int width, Layout<kInputs + 1>& packs) const {
+    if (!has_packs(width)) return false;
+    packs = layout;
+    packs.sizes[0] /= width;
+    for (std::int64_t& stride : packs.strides[0]) stride *= width;
+    std::int64_t count = 1;
+    for (int axis = 0; axis < packs.rank; ++axis) count *= packs.sizes[axis];
+    return count <= std::int64_t{UINT32_MAX} / kMapThreads * kMapThreads * kMapUnroll;
+  }
+
+  void skip(std::int64_t count) {
+    layout.sizes[0] -= count;
+    for (std::size_t k = 0; k <= kInputs; ++k)
+      arrays[k].data = arrays[k].template as<std::byte>() + count * layout.strides[0][k] * size_of(arrays[k].dtype);
+  }
+};
+
+template <class... Operands>
+Map<sizeof...(Operands)> make_map(const View& out, const Operands&... inputs) {
+  return {{elements(out), elements(inputs.view)...}, {inputs.number...}, coalesce(out, inputs.view...)};
+}
+
+}  // namespace retape::detail::gpu

@@ -1,0 +1,57 @@
+#pragma once
+
+// What is queued on a stream besides kernels: events, graphs and uploads.
+
+#include <array>
+#include <mutex>
+#include <retape/backends/gpu/vendor/api.hpp>
+#include <retape/core/backend.hpp>
+
+namespace retape::detail::gpu {
+
+class StreamEvent final : public Event {
+ public:
+  /// Records it.
+  explicit StreamEvent(Stream stream);
+  ~StreamEvent() override;
+  StreamEvent(const StreamEvent&) = delete;
+  StreamEvent& operator=(const StreamEvent&) = delete;
+
+  double seconds_since(const Event& earlier) const override;
+
+ private:
+  RETAPE_API(Event_t) event_ = nullptr;
+};
+
+class StreamGraph final : public Graph {
+ public:
+  /// Ends the capture on `captured` and destroys that stream. A failure is thrown only by launch(), because a
+  /// capture also ends while another error is on its way.
+  StreamGraph(Stream captured, Stream replayed_on);
+  ~StreamGraph() override;
+  StreamGraph(const StreamGraph&) = delete;
+  StreamGraph& operator=(const StreamGraph&) = delete;
+
+  void launch() override;
+
+ private:
+  Stream stream_;
+  Status status_;
+  RETAPE_API(GraphExec_t) executable_ = nullptr;
+};
+
+/// A ring of pinned buffers, so that the host waits for the device only when it is a whole ring ahead.
+class Uploader {
+ public:
+  void upload(void* destination, const void* host, std::size_t bytes, Stream stream);
+
+ private:
+  static constexpr std::size_t kSlots = 16, kSlotBytes = std::size_t{256} * 1024;
+
+  std::mutex mutex_;
+  void* ring_ = nullptr;
+  std::array<RETAPE_API(Event_t), kSlots> copied_{};
+  std::size_t next_ = 0;
+};
+
+}  // namespace retape::detail::gpu
