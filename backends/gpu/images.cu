@@ -87,7 +87,17 @@ __global__ void max_pool_kernel(T* out, int* winners, const T* x, Windows window
   for (std::int64_t index = grid_thread(); index < count; index += grid_threads()) {
     const Place place(index, windows.outputs(), windows.x.outputs);
     const T* plane = x + place.plane * windows.inputs();
-    const int winner = windows.argmax<Wide<T>>(plane, place.row, place.column);
+    int winner = -1;
+    Wide<T> largest = 0;
+    for (int i = 0; i < windows.y.taps; ++i) {
+      for (int j = 0; j < windows.x.taps; ++j) {
+        const int at = windows.y.nearest(place.row, i) * windows.x.inputs + windows.x.nearest(place.column, j);
+        const auto value = static_cast<Wide<T>>(plane[at]);
+        if (winner >= 0 && !beats(value, largest)) continue;
+        winner = at;
+        largest = value;
+      }
+    }
     out[index] = plane[winner];
     if (winners != nullptr) winners[index] = winner;
   }
@@ -151,8 +161,9 @@ __global__ void channel_map_kernel(const ChannelSums* partials, BatchNormArgs ar
     const ChannelMap<A> map = args.map<A>(channel, args.pivot<T, A>(channel), warp_reduce(sums, Sum{}), publish);
     if (!args.out) continue;
     for_each_in_channel(args.x, channel, [&](std::int64_t at) {
-      const A dy = args.dy ? static_cast<A>(args.dy.as<T>()[at]) : A{0};
-      args.out.as<T>()[at] = static_cast<T>(map(static_cast<A>(args.x.as<T>()[at]), dy));
+      A value = (static_cast<A>(args.x.as<T>()[at]) - map.centre) * map.slope + map.offset;
+      if (args.dy) value += static_cast<A>(args.dy.as<T>()[at]) * map.gain;
+      args.out.as<T>()[at] = static_cast<T>(value);
     });
   }
 }

@@ -16,6 +16,8 @@ struct Sweep {
   /// The input under a tap of the window at an output; outside [0, inputs) in the padding.
   constexpr int source(int output, int tap) const { return output * stride - padding + tap * dilation; }
   constexpr bool holds(int input) const { return input >= 0 && input < inputs; }
+  /// The same moved out of the padding, which changes no maximum of an undilated window.
+  constexpr int nearest(int output, int tap) const { return std::clamp(source(output, tap), 0, inputs - 1); }
 };
 
 struct Windows {
@@ -24,25 +26,13 @@ struct Windows {
   constexpr int inputs() const { return y.inputs * x.inputs; }
   constexpr int outputs() const { return y.outputs * x.outputs; }
   constexpr std::int64_t taps() const { return std::int64_t{y.taps} * x.taps; }
-
-  /// Where in the plane an undilated window has its largest value, compared as A: the first one, unless NaN is there.
-  template <class A, class T>
-  constexpr int argmax(const T* plane, int row, int column) const {
-    const int top = y.source(row, 0), bottom = std::min(top + y.taps, y.inputs);
-    const int left = std::max(x.source(column, 0), 0), right = std::min(x.source(column, x.taps), x.inputs);
-    int best = std::max(top, 0) * x.inputs + left;
-    auto largest = static_cast<A>(plane[best]);
-    for (int i = std::max(top, 0); i < bottom; ++i) {
-      for (int at = i * x.inputs + left; at < i * x.inputs + right; ++at) {
-        const auto value = static_cast<A>(plane[at]);
-        if (value != value) return at;
-        best += (at - best) * static_cast<int>(value > largest);  // a branch here could not be predicted
-        largest = std::max(largest, value);
-      }
-    }
-    return best;
-  }
 };
+
+/// Whether a value replaces the largest so far. NaN does, and then stays.
+template <class A>
+constexpr bool beats(A value, A largest) {
+  return static_cast<bool>(static_cast<int>(value > largest) | static_cast<int>(value != value));  // no branch
+}
 
 /// With d = x - pivot: the sums of d and d^2 in forward, and of dy and dy d in backward.
 struct ChannelSums {
@@ -53,12 +43,10 @@ struct ChannelSums {
   }
 };
 
-/// What either pass of batch norm does to each element of a channel; dy is 0 in forward.
+/// Either pass of batch norm gives (x - centre) slope + offset for each element of a channel, plus dy gain in backward.
 template <class A>
 struct ChannelMap {
   A centre, slope, offset, gain;
-
-  constexpr A operator()(A x, A dy) const { return (x - centre) * slope + offset + dy * gain; }
 };
 
 /// Either pass of batch norm: sum over each channel about its pivot, then map each element.
@@ -128,7 +116,8 @@ class ImageKernels {
   /// Its transpose: sums the patches, which are in the accumulator dtype and which it may overwrite.
   virtual void fold(const View& planes, const View& patches, const Windows& windows) = 0;
 
-  /// `winners` is i32, in out's shape: the position of each maximum in its plane. Forward may be given none.
+  /// `winners` is i32, in out's shape: where in its plane each window has its first maximum, or its last NaN.
+  /// Forward may be given none.
   virtual void max_pool(const View& out, const View& winners, const View& x, const Windows& windows) = 0;
   virtual void max_pool_backward(const View& dx, const View& dy, const View& winners, const Windows& windows) = 0;
 

@@ -1,5 +1,6 @@
 #include <retape/backends/cpu/backend.hpp>
 #include <retape/backends/cpu/elements.hpp>
+#include <retape/backends/cpu/images/batch_norm.hpp>
 #include <retape/backends/cpu/parallel.hpp>
 #include <retape/core/kernels/images.hpp>
 #include <vector>
@@ -128,30 +129,40 @@ void fold_patches(const View& planes, A* patches, const Windows& windows) {
   });
 }
 
-template <class T, bool kBackward>
-void normalise_channel(const BatchNormArgs& args, std::int64_t channel) {
+/// A table of where each tap lies makes one long, branchless loop of a plane's many short ones.
+template <class T>
+void pool_maxima(T* out, int* winners, const View& x, const Windows& windows) {
   using A = Accumulator<T>;
-  const std::int64_t size = args.x.shape[2], step = args.x.shape[1] * size, end = args.x.shape.numel();
-  const T* x = args.x.as<T>();
-  const T* dy = args.dy.as<T>();
-  T* out = args.out.as<T>();
-  const double pivot = args.pivot<T, A>(channel);
-  double plain = 0, weighted = 0;
-  for (std::int64_t start = channel * size; args.needs_sums() && start < end; start += step) {
-#pragma omp simd reduction(+ : plain, weighted)
-    for (std::int64_t i = start; i < start + size; ++i) {
-      const double deviation = static_cast<A>(x[i]) - pivot, term = kBackward ? static_cast<A>(dy[i]) : deviation;
-      plain += term;
-      weighted += term * deviation;
+  const int size = windows.outputs();
+  std::vector<int> places;
+  for (int tap = 0; tap < windows.taps(); ++tap) {
+    for (int row = 0; row < windows.y.outputs; ++row) {
+      const int start = windows.y.nearest(row, tap / windows.x.taps) * windows.x.inputs;
+      for (int column = 0; column < windows.x.outputs; ++column) {
+        places.push_back(start + windows.x.nearest(column, tap % windows.x.taps));
+      }
     }
   }
-  const ChannelMap<A> map = args.map<A>(channel, pivot, {plain, weighted}, true);
-  for (std::int64_t start = channel * size; out != nullptr && start < end; start += step) {
+  for_each_plane(x, windows, [&](std::int64_t plane) {
+    std::vector<int> spare(winners == nullptr ? size : 0);
+    int* winner = winners == nullptr ? spare.data() : winners + plane * size;
+    const T* in = x.as<T>() + plane * windows.inputs();
+    T* largest = out + plane * size;
+    std::copy_n(places.data(), size, winner);
+    for (int i = 0; i < size; ++i) largest[i] = in[winner[i]];
+    for (std::int64_t tap = 1; tap < windows.taps(); ++tap) {
+      const int* place = places.data() + tap * size;
+      const int count = size;
 #pragma omp simd
-    for (std::int64_t i = start; i < start + size; ++i) {
-      out[i] = static_cast<T>(map(static_cast<A>(x[i]), kBackward ? static_cast<A>(dy[i]) : A{0}));
+      for (int i = 0; i < count; ++i) {
+        const int at = place[i], before = winner[i];
+        const auto value = static_cast<A>(in[at]), so_far = static_cast<A>(largest[i]);
+        const bool wins = beats(value, so_far);
+        largest[i] = static_cast<T>(wins ? value : so_far);
+        winner[i] = wins ? at : before;
+      }
     }
-  }
+  });
 }
 
 class Images final : public ImageKernels {
@@ -169,20 +180,7 @@ class Images final : public ImageKernels {
   }
 
   void max_pool(const View& out, const View& winners, const View& x, const Windows& windows) override {
-    with_floating_type(x.dtype, [&]<class T>(T) {
-      for_each_plane(x, windows, [&](std::int64_t plane) {
-        const Windows local = windows;  // which no store can alias
-        const T* in = x.as<T>() + plane * local.inputs();
-        std::int64_t at = plane * local.outputs();
-        for (int row = 0; row < local.y.outputs; ++row) {
-          for (int column = 0; column < local.x.outputs; ++column, ++at) {
-            const int winner = local.argmax<Accumulator<T>>(in, row, column);
-            out.as<T>()[at] = in[winner];
-            if (winners) winners.as<int>()[at] = winner;
-          }
-        }
-      });
-    });
+    with_floating_type(x.dtype, [&]<class T>(T) { pool_maxima(out.as<T>(), winners.as<int>(), x, windows); });
   }
 
   void max_pool_backward(const View& dx, const View& dy, const View& winners, const Windows& windows) override {
@@ -195,15 +193,7 @@ class Images final : public ImageKernels {
     });
   }
 
-  void batch_norm(const BatchNormArgs& args) override {
-    const Shape& shape = args.x.shape;
-    with_floating_type(args.x.dtype, [&]<class T>(T) {
-      const auto normalise = args.dy ? normalise_channel<T, true> : normalise_channel<T, false>;
-      parallel_for(shape[1], grain_for(shape[0] * shape[2]), [&](std::int64_t begin, std::int64_t end) {
-        for (std::int64_t channel = begin; channel < end; ++channel) normalise(args, channel);
-      });
-    });
-  }
+  void batch_norm(const BatchNormArgs& args) override { normalise_channels(args); }
 };
 
 }  // namespace
