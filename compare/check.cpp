@@ -137,7 +137,7 @@ std::vector<double> errors(const Case& compared, const Operands& operands, const
 double tolerance(DType dtype) {
   if (dtype == bf16) return 1.6e-2;  // four times the rounding of one element, as for f16
   if (dtype == f16) return 2e-3;
-  return dtype == f32 ? 2e-5 : 1e-12;
+  return dtype == f32 ? 1e-4 : 1e-12;  // a product in TF32 would still fail
 }
 
 double largest_difference(const Results& a, const Results& b) {

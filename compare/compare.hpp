@@ -75,7 +75,7 @@ struct Row {
   std::optional<Spread> speedup{};  // on a fused row, if both variants are right
   std::int64_t peak_bytes = 0;      // outputs, gradients and scratch
   std::int64_t saved_bytes = 0;     // kept for backward, saved inputs included
-  std::int64_t launches = 0;
+  std::int64_t launches = 0;        // of retape's own GPU kernels
 
   bool arithmetic_bound = false;  // rate and ceiling are in TFLOP/s instead of GB/s
   double rate = 0;

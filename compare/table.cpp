@@ -57,7 +57,7 @@ std::array<std::string, kColumns.size()> cells(const Row& row) {
           row.difference ? fmt::format("{:.1e}", *row.difference) : "-",
           bytes_text(static_cast<double>(row.peak_bytes)),
           row.backward ? bytes_text(static_cast<double>(row.saved_bytes)) : "-",
-          row.device.is_gpu() ? std::to_string(row.launches) : "-",
+          row.launches > 0 ? std::to_string(row.launches) : "-",
           figure(row.rate) + (row.arithmetic_bound ? " TFLOP/s" : " GB/s"),
           fmt::format("{:.0f}%", 100 * row.rate / row.ceiling),
           row.kernel,

@@ -57,7 +57,9 @@ FileCase read_case(const Request& request, const std::string& path, Device devic
     result.inputs.push_back(x);
   }
   const NoGrad no_grad;
+  const RandomState seeded = random_state();
   result.upstream = read_upstream(file, op, op.call(result.spec, result.inputs));
+  set_random_state(seeded);  // that call only gave the outputs' shapes
   check_sizes(request, result.spec, result.inputs);
   result.spec.shape = result.inputs[0].shape();
   return result;

@@ -19,6 +19,7 @@ function(test_outside_project name folder)
 endfunction()
 
 test_outside_project(user ${CMAKE_CURRENT_LIST_DIR}/user)
+test_outside_project(custom_op ${PROJECT_SOURCE_DIR}/examples/custom_op -DCMAKE_CUDA_COMPILER=${CMAKE_CUDA_COMPILER})
 
 if(RETAPE_PROGRAMS)
   add_test(NAME package.program COMMAND ${prefix}/${CMAKE_INSTALL_BINDIR}/retape-compare softmax --shape 8,8 --seconds 0)
