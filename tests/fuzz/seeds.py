@@ -58,7 +58,9 @@ def seeds() -> dict[str, list[bytes]]:
         "idx": arrays + [gzip.compress(array, level, mtime=0) for array in arrays for level in (0, 9)],
         "tokenizer": [
             tokenizer([byte_level], {"type": "BPE"}, decoder=byte_level),
-            tokenizer([{"type": "Digits", "individual_digits": True}, byte_level], {"unk_token": "1", "fuse_unk": True}),
+            tokenizer(
+                [{"type": "Digits", "individual_digits": True}, byte_level], {"unk_token": "1", "fuse_unk": True}
+            ),
             tokenizer([split, byte_level], {"ignore_merges": True}, added_tokens=added, post_processor=template),
         ],
         "text": ["é 世\r\n😀\n".encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")],

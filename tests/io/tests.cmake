@@ -1,0 +1,4 @@
+if(RETAPE_REFERENCE_PYTHON AND TARGET retape-llm)
+  add_test(NAME reference.llm COMMAND ${RETAPE_REFERENCE_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/reference/llm.py)
+  set_tests_properties(reference.llm PROPERTIES LABELS reference ENVIRONMENT RETAPE_LLM=$<TARGET_FILE:retape-llm>)
+endif()
