@@ -7,7 +7,7 @@ add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0>)
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(retape_test_support STATIC ${support_sources})
 target_include_directories(retape_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(retape_test_support PUBLIC retape Catch2::Catch2 fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
+target_link_libraries(retape_test_support PUBLIC retape Catch2::Catch2 fmt::fmt nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_definitions(retape_test_support PUBLIC RETAPE_CATCH_MAJOR=${Catch2_VERSION_MAJOR})
 
 # One program for each folder of *_test.cpp files. It runs once for the CPU and once for the GPU, where it may skip.

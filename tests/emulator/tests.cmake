@@ -1,0 +1,38 @@
+# The portable and MFMA kernels, built for the CPU as one module for each warp width. A test program loads one as its
+# HIP device when RETAPE_TEST_DEVICE is emulator32 or emulator64.
+
+option(RETAPE_EMULATOR "Also run the device tests on an emulated GPU" OFF)
+
+function(retape_add_emulator target width)
+  add_library(${target} MODULE EXCLUDE_FROM_ALL emulator/machine.cpp emulator/runtime.cpp ${ARGN})
+  target_include_directories(${target} BEFORE PRIVATE ${PROJECT_SOURCE_DIR}/tests/emulator ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(${target} PRIVATE retape fmt::fmt)
+  target_compile_definitions(${target} PRIVATE RETAPE_EMULATED_WARP_SIZE=${width}
+                                               RETAPE_EMULATOR_HEADER="emulator/intrinsics.hpp")
+  if(width EQUAL 64)
+    target_compile_definitions(${target} PRIVATE RETAPE_HIP_ARCHITECTURES="gfx90a" RETAPE_WITH_MFMA)
+  else()
+    target_compile_definitions(${target} PRIVATE RETAPE_HIP_ARCHITECTURES="gfx1100")
+  endif()
+  # A GPU faults on a misaligned access. Hidden symbols keep the module apart from the library's own GPU backend.
+  set(alignment -fsanitize=alignment -fno-sanitize-recover=alignment)
+  target_compile_options(${target} PRIVATE -O1 -fno-strict-aliasing -fvisibility=hidden -fcf-protection=none ${alignment}
+                                           -Wno-unknown-pragmas -Wno-sign-compare -Wno-maybe-uninitialized)
+  target_link_options(${target} PRIVATE ${alignment})
+endfunction()
+
+set(kernels ${RETAPE_GPU_PORTABLE_SOURCES} ${RETAPE_GPU_MFMA_SOURCES})
+list(FILTER kernels INCLUDE REGEX "\\.cu$")
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
+retape_add_emulator(emulator32 32 ${RETAPE_GPU_PORTABLE_SOURCES})
+retape_add_emulator(emulator64 64 ${RETAPE_GPU_PORTABLE_SOURCES} ${RETAPE_GPU_MFMA_SOURCES})
+
+if(RETAPE_EMULATOR)
+  foreach(emulator emulator32 emulator64)
+    set_target_properties(${emulator} PROPERTIES EXCLUDE_FROM_ALL OFF)
+    foreach(folder ${folders})
+      add_test(NAME ${folder}.${emulator} COMMAND test-${folder} "[device]~[large],[gpu]~[large]")
+      set_tests_properties(${folder}.${emulator} PROPERTIES LABELS emulator ENVIRONMENT RETAPE_TEST_DEVICE=${emulator})
+    endforeach()
+  endforeach()
+endif()
