@@ -121,7 +121,10 @@ void CpuPrimitives::compare(CompareOp op, const View& out, const View& a, const 
   map<2>(out, boolean, {{{{a}, dtype}, {b, dtype}}}, [&](void* result, const auto& spans, std::int64_t count) {
     with_compute_type(dtype, [&]<class T>(T) {
       const auto *x = static_cast<const T*>(spans[0]), *y = static_cast<const T*>(spans[1]);
-      for (std::int64_t i = 0; i < count; ++i) static_cast<bool*>(result)[i] = detail::compare(op, x[i], y[i]);
+      with_op<CompareOp::ge>(op, [=](auto k) {
+#pragma omp simd
+        for (std::int64_t i = 0; i < count; ++i) static_cast<bool*>(result)[i] = detail::compare(k(), x[i], y[i]);
+      });
     });
   });
 }

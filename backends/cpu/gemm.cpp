@@ -43,13 +43,18 @@ void add_dots(float* c, const float* a, const T* b, std::int64_t stride, std::in
   }
 }
 
-/// c += a[j] b[j], over up to kStreams rows of b.
+/// c += a[j] b[j], over the first kStreams of `count` rows of b.
 template <class T>
 void add_multiples(float* c, const float* a, const T* b, std::int64_t stride, std::int64_t n, std::int64_t count) {
+  const std::int64_t ahead = count >= 2 * kStreams ? kStreams * stride : 0;
   for (std::int64_t i = 0; i < n; i += kLanes<float>) {
     Vec<float> total = load(c + i, n - i);
-    for (std::int64_t j = 0; j < std::min<std::int64_t>(count, kStreams); ++j)
+#pragma GCC unroll 4
+    for (int j = 0; j < kStreams; ++j) {
+      if (j >= count) break;
+      hwy::Prefetch(b + j * stride + i + ahead);
       total = hn::MulAdd(splat(a[j]), load(b + j * stride + i, n - i), total);
+    }
     store(c + i, total, n - i);
   }
 }

@@ -87,8 +87,11 @@ void for_each_line(const View& in, const Body& body) {
 void find_extremes(bool largest, const View& out, const View& in) {
   for_each_line(in, [&](const auto& values, std::int64_t index, std::int64_t /*first*/) {
     std::int64_t best = 0;
-    for (std::int64_t i = 1; i < std::ssize(values); ++i)
-      if (wins(largest, values[i], i, values[best], best)) best = i;
+    auto leader = values[0];
+    for (std::int64_t i = 1; i < std::ssize(values); ++i) {
+      if (largest ? values[i] <= leader : values[i] >= leader) continue;  // settles nearly all, and predictably
+      if (wins(largest, values[i], i, leader, best)) leader = values[best = i];
+    }
     out.as<std::int64_t>()[index] = best;
   });
 }
