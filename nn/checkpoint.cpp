@@ -3,6 +3,7 @@
 #include <retape/core/random.hpp>
 #include <retape/io/safetensors.hpp>
 #include <retape/nn/checkpoint.hpp>
+#include <retape/nn/process_group.hpp>
 
 namespace retape::nn {
 namespace {
@@ -72,7 +73,7 @@ void save_checkpoint(const Path& path, const Module& model, const Optimizer& opt
   for (const auto& [name, tensor] : optimizer.state_dict()) tensors[std::string(kOptimizerPrefix) + name] = tensor;
   io::Metadata metadata{{"format", "pt"},
                         {kVersionKey, std::to_string(kVersion)},
-                        {kSeedKey, std::to_string(random_state().seed)},
+                        {kSeedKey, std::to_string(random_state().seed ^ detail::seed_mask())},
                         {kDrawsKey, std::to_string(random_state().draws)}};
   for (const auto& [key, value] : notes) metadata[std::string(kNotePrefix) + key] = value;
   io::write_safetensors(path, tensors, metadata);
@@ -81,7 +82,7 @@ void save_checkpoint(const Path& path, const Module& model, const Optimizer& opt
 Notes load_checkpoint(const Path& path, Module& model, Optimizer& optimizer) {
   const io::Safetensors file(path);
   check_version(path, file);
-  const RandomState random{read_number(path, file, kSeedKey), read_number(path, file, kDrawsKey)};
+  const RandomState random{read_number(path, file, kSeedKey) ^ detail::seed_mask(), read_number(path, file, kDrawsKey)};
   Notes notes = read_notes(file);
   const StateDict weights = read_weights(file);
   StateDict state;

@@ -2,9 +2,11 @@
 
 #include <retape/nn/batches.hpp>
 #include <retape/nn/checkpoint.hpp>
+#include <retape/nn/debug.hpp>
 #include <retape/nn/image_layers.hpp>
 #include <retape/nn/init.hpp>
 #include <retape/nn/kv_cache.hpp>
 #include <retape/nn/layers.hpp>
 #include <retape/nn/module.hpp>
 #include <retape/nn/optimizer.hpp>
+#include <retape/nn/parallel.hpp>

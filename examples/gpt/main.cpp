@@ -47,6 +47,8 @@ void add_train_options(CLI::App& app, gpt::TrainOptions& options) {
   CLI::Option* resume = app.add_flag("--resume", options.resume, "Go on from the checkpoint in --out")->needs(out);
   app.add_flag("--overwrite", options.overwrite, "Replace an earlier run in --out")->needs(out)->excludes(resume);
   app.add_option("--json", options.json, "Write the results to this file");
+  app.add_option("--profile", options.profile,
+                 "Print where the last step's time goes, and write its Chrome trace here");
   app.add_flag("--naive", options.naive, "Run the fused ops as their naive twins");
   app.add_flag("--no-capture", options.no_capture, "Launch each GPU kernel by itself, not as one graph");
   app.add_flag("--deterministic", options.deterministic, "Give the same bits on every run on a GPU too");

@@ -41,12 +41,13 @@ void read_log(const fs::path& path, const Action& action) {
 }  // namespace
 
 Output::Output(const TrainOptions& options, nn::Notes identity) : folder_(options.out), identity_(std::move(identity)) {
-  if (folder_.empty()) return;
   if (options.resume) {
     if (!fs::exists(folder_ / kCheckpointFile))
       throw rt::FileError(fmt::format("cannot resume: there is no {}", (folder_ / kCheckpointFile).string()));
     check_same_run(folder_ / kCheckpointFile, identity_);
-  } else if (!options.overwrite) {
+  }
+  if (!writes_) return;
+  if (!options.resume && !options.overwrite) {
     for (const char* name : {kCheckpointFile, kLogFile, kChartFile})
       if (fs::exists(folder_ / name))
         throw rt::FileError(
@@ -64,7 +65,7 @@ Position Output::resume(Model& model, nn::Optimizer& optimizer) const {
 }
 
 void Output::start_log(std::int64_t step) const {
-  if (folder_.empty()) return;
+  if (!writes_) return;
   std::string kept = "step,train_loss,val_loss,lr,grad_norm,ms_per_step\n";
   read_log(folder_ / kLogFile, [&](const std::string& line, double row_step, double, std::optional<double>) {
     if (row_step <= static_cast<double>(step)) kept += line + '\n';
@@ -73,7 +74,7 @@ void Output::start_log(std::int64_t step) const {
 }
 
 void Output::log(const LogRow& row) const {
-  if (folder_.empty()) return;
+  if (!writes_) return;
   std::ofstream file(folder_ / kLogFile, std::ios::app);
   file << fmt::format("{},{:.6f},{},{:.6g},{:.6g},{:.4f}\n", row.step, row.train_loss,
                       row.val_loss ? fmt::format("{:.6f}", *row.val_loss) : "", row.lr, row.grad_norm, row.ms_per_step);
@@ -84,7 +85,7 @@ void Output::log(const LogRow& row) const {
 }
 
 void Output::save(const Model& model, const nn::Optimizer& optimizer, const Position& position) const {
-  if (folder_.empty()) return;
+  if (!writes_) return;
   nn::Notes notes = identity_;
   notes["step"] = std::to_string(position.step);
   notes["best_val_loss"] = fmt::format("{}", position.best_val_loss);

@@ -25,7 +25,7 @@ struct Position {
   double best_val_loss = INFINITY;
 };
 
-/// The folder of --out: a checkpoint, a CSV log and a loss chart. Without --out it does nothing.
+/// The folder of --out: a checkpoint, a CSV log and a loss chart. Only rank 0 writes, and without --out nobody.
 class Output {
  public:
   /// Refuses to replace an earlier run unasked, and to resume one whose identity (model, recipe, text) differs.
@@ -40,6 +40,7 @@ class Output {
  private:
   std::filesystem::path folder_;
   nn::Notes identity_;
+  bool writes_ = !folder_.empty() && nn::ranks::index() == 0;
 };
 
 }  // namespace gpt

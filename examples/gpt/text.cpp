@@ -5,7 +5,7 @@
 
 #include "common/report.hpp"
 
-extern "C" const char retape_own_sources;  // the first character
+extern "C" const char retape_own_sources[];
 
 namespace gpt {
 namespace {
@@ -13,7 +13,7 @@ namespace {
 namespace io = retape::io;
 
 std::string read_source(const std::string& path) {
-  if (path.empty()) return &retape_own_sources;
+  if (path.empty()) return retape_own_sources;
   io::Corpus corpus = io::read_corpus(path);
   if (!corpus.skipped.empty())
     examples::log("left out {} files that are not text, such as {}", corpus.skipped.size(), corpus.skipped[0].string());

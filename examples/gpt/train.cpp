@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <iostream>
 #include <nlohmann/json.hpp>
 
 #include "common/report.hpp"
@@ -11,160 +12,222 @@ namespace {
 
 const examples::Stopwatch since_start;
 
-/// The mean loss over all of `tokens`, which are cut into windows that overlap by one.
-double evaluate(Model& model, const Tensor& tokens, std::int64_t batch_size) {
-  const rt::NoGrad no_grad;
-  const rt::Device device = model.options().device;
-  const std::int64_t predicted = tokens.numel() - 1;
-  const Tensor total = rt::zeros({}, {rt::f64, device});
-  model.eval();
-  for (std::int64_t begin = 0; begin < predicted;) {
-    const std::int64_t length = std::min(model.config.context, predicted - begin);
-    std::vector<Tensor> windows;
-    for (; std::ssize(windows) < batch_size && begin + length <= predicted; begin += length)
-      windows.push_back(tokens.slice(0, begin, begin + length + 1));
-    total.add_(model.loss(rt::stack(windows).to(rt::i64).to(device)).to(rt::f64) * (std::ssize(windows) * length));
-  }
-  model.train();
-  return total.item<double>() / static_cast<double>(predicted);
-}
+/// The first two steps allocate, tune and record the graph.
+constexpr std::int64_t kWarmSteps = 2;
 
-void check_finite(bool is_finite, std::string_view what, std::int64_t step) {
-  if (!is_finite)
-    throw rt::ValueError(fmt::format(
-        "{} is not finite by step {}, so training stops and saves nothing more; try a lower --lr", what, step));
-}
-
-/// The host waits for the device only at the end of a stretch of steps, to read the loss and the clock.
-std::int64_t end_of_stretch(std::int64_t step, std::int64_t steps_run, const TrainOptions& options, rt::Device device) {
-  constexpr std::int64_t kGpuStretch = 50;
-  if (!device.is_gpu() || steps_run < 2) return step + 1;
-  const auto next_multiple = [&](std::int64_t period) { return (step / period + 1) * period; };
-  return std::min({next_multiple(kGpuStretch), next_multiple(options.eval_every), next_multiple(options.save_every)});
-}
-
-/// The first two steps allocate, tune and record, and count only if there are no others.
 double steady_median(std::vector<double> times) {
-  if (times.size() > 2) times.erase(times.begin(), times.begin() + 2);
+  if (std::ssize(times) > kWarmSteps) times.erase(times.begin(), times.begin() + kWarmSteps);
   std::ranges::sort(times);
   return times.empty() ? NAN : (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
 }
 
+class Trainer {
+ public:
+  Trainer(const TrainOptions& options, const Recipe& recipe, const Text& text, const Output& output, rt::Device device)
+      : options_(options), recipe_(recipe), text_(text), output_(output), device_(device) {}
+
+  void run() {
+    const std::int64_t steps = options_.steps.value_or(recipe_.decay_steps);
+    if (position_.step > steps)
+      throw rt::ValueError(fmt::format("the checkpoint is at step {}, beyond --steps {}", position_.step, steps));
+    examples::log("{} in {} on {}: {} characters, {} different; steps {} to {}", options_.preset,
+                  rt::to_string(recipe_.dtype), device_.description(),
+                  text_.training.numel() + text_.validation.numel(), text_.vocabulary.size(), position_.step, steps);
+    if (!parallel_.transport().empty())
+      examples::log("ranks: {}; gradients travel through {}", nn::ranks::count(), parallel_.transport());
+    output_.start_log(position_.step);
+    examples::catch_interrupts();
+    examples::Progress progress(steps, position_.step);
+    const examples::Stopwatch clock;
+
+    for (bool stops = position_.step == steps; !stops;) {
+      LogRow row = train_until(std::min(steps, end_of_stretch()), steps);
+      const bool out_of_time = on_any_rank(clock.seconds() >= options_.max_seconds.value_or(INFINITY));
+      const bool finished = row.step == steps || out_of_time;
+      interrupted_ = on_any_rank(examples::interrupted());
+      stops = finished || interrupted_;
+      if (finished || row.step % options_.eval_every == 0) validate(row);
+      val_loss_ = row.val_loss;
+      output_.log(row);
+      if (stops || row.step % options_.save_every == 0) save();
+      progress.update(row.step,
+                      fmt::format("loss {:.3f}  {:.0f} tokens/s", row.train_loss, tokens_per_s(row.ms_per_step)));
+    }
+  }
+
+  void report() {
+    if (!options_.out.empty()) examples::log("the checkpoint of step {} is in {}", position_.step, options_.out);
+    if (interrupted_ && options_.json.empty()) return;
+    const double val_loss = val_loss_ ? *val_loss_ : mean_loss(text_.validation);
+    if (nn::ranks::index() != 0) return;
+    const double best_val_loss = std::min(position_.best_val_loss, val_loss), ms_per_step = steady_median(times_);
+    const std::int64_t peak_bytes = device_.memory().peak_bytes;
+    fmt::print("{} steps: validation loss {:.4f} (best {:.4f}){}, peak memory {} MiB\n", position_.step, val_loss,
+               best_val_loss, times_.empty() ? "" : fmt::format(", {:.3f} ms a step", ms_per_step), peak_bytes >> 20);
+    examples::write_json(options_.json, {{"preset", options_.preset},
+                                         {"device", device_.description()},
+                                         {"dtype", rt::to_string(recipe_.dtype)},
+                                         {"steps", position_.step},
+                                         {"ranks", nn::ranks::count()},
+                                         {"val_loss", val_loss},
+                                         {"best_val_loss", best_val_loss},
+                                         {"ms_per_step", ms_per_step},
+                                         {"tokens_per_s", tokens_per_s(ms_per_step)},
+                                         {"peak_bytes", peak_bytes},
+                                         {"first_step_s", first_step_s_},
+                                         {"wall_s", since_start.seconds()}});
+  }
+
+ private:
+  /// The training step itself. On a GPU it is recorded once and replayed.
+  void step(const Tensor& batch) {
+    optimizer_.zero_grad();
+    for (std::int64_t part = 1; part <= options_.accumulate; ++part) {
+      Tensor loss = model_.loss(batch.slice(0, (part - 1) * part_size_, part * part_size_));
+      if (options_.accumulate > 1) loss = loss / options_.accumulate;
+      if (part < options_.accumulate) optimizer_.scaled(loss).backward();
+      else parallel_.backward(optimizer_.scaled(loss));
+      loss_sum_.add_(loss.detach());
+    }
+    optimizer_.step();
+  }
+
+  void profiled_step(const Tensor& batch) {
+    const nn::Profiler profiler(device_);
+    step(batch);
+    if (nn::ranks::index() != 0) return;
+    std::cout << profiler << std::flush;
+    profiler.write_trace(options_.profile);
+  }
+
+  /// The host waits for a GPU only at the end of a stretch of steps, to read the loss and the clock.
+  std::int64_t end_of_stretch() const {
+    constexpr std::int64_t kGpuStretch = 50;
+    if (!device_.is_gpu() || std::ssize(times_) < kWarmSteps) return position_.step + 1;
+    const auto next_multiple = [&](std::int64_t period) { return (position_.step / period + 1) * period; };
+    return std::min(
+        {next_multiple(kGpuStretch), next_multiple(options_.eval_every), next_multiple(options_.save_every)});
+  }
+
+  LogRow train_until(std::int64_t end, std::int64_t last_step) {
+    const auto count = static_cast<double>(end - position_.step);
+    const bool profiles = !options_.profile.empty(),
+               captures = !options_.no_capture && !profiles && parallel_.can_capture();
+    const examples::Stopwatch clock;
+    loss_sum_.fill_(0);
+    for (; position_.step < end; ++position_.step) {
+      const Tensor batch = nn::ranks::share(windows_.batch(position_.step));
+      if (captures) captured_step_(batch);
+      else if (profiles && position_.step + 1 == last_step) profiled_step(batch.to(device_));
+      else step(batch.to(device_));
+    }
+    const double loss = nn::ranks::sum(loss_sum_.item<double>()) / nn::ranks::count() / count;
+    times_.push_back(clock.seconds() * 1000 / count);
+    if (times_.size() == 1) first_step_s_ = since_start.seconds();
+
+    const nn::OptimizerStatus status = optimizer_.status();
+    stop_unless_finite("loss", loss);
+    // In f16 a skipped step is how the loss scale finds its size.
+    if (status.skipped_steps > 0 && recipe_.dtype != rt::f16) stop_unless_finite("gradient", NAN);
+    return {
+        .step = end, .train_loss = loss, .lr = status.lr, .grad_norm = status.grad_norm, .ms_per_step = times_.back()};
+  }
+
+  /// Over all of `tokens`, which are cut into windows that overlap by one. The ranks take turns.
+  double mean_loss(const Tensor& tokens) {
+    const rt::NoGrad no_grad;
+    const std::int64_t predicted = tokens.numel() - 1;
+    const Tensor total = rt::zeros({}, {rt::f64, device_});
+    model_.eval();
+    for (std::int64_t begin = 0, turn = 0; begin < predicted; ++turn) {
+      const std::int64_t length = std::min(recipe_.model.context, predicted - begin);
+      std::vector<Tensor> windows;
+      for (; std::ssize(windows) < part_size_ && begin + length <= predicted; begin += length)
+        windows.push_back(tokens.slice(0, begin, begin + length + 1));
+      if (turn % nn::ranks::count() != nn::ranks::index()) continue;
+      total.add_(model_.loss(rt::stack(windows).to(rt::i64).to(device_)).to(rt::f64) * (std::ssize(windows) * length));
+    }
+    model_.train();
+    return nn::ranks::sum(total.item<double>()) / static_cast<double>(predicted);
+  }
+
+  void validate(LogRow& row) {
+    const double loss = mean_loss(text_.validation);
+    stop_unless_finite("validation loss", loss);
+    row.val_loss = loss;
+    // What a checkpoint holds must not depend on where the run stopped.
+    if (row.step % options_.eval_every == 0) position_.best_val_loss = std::min(position_.best_val_loss, loss);
+    examples::log("step {}: loss {:.4f}, validation {:.4f}, {:.0f} tokens/s", row.step, row.train_loss, loss,
+                  tokens_per_s(row.ms_per_step));
+  }
+
+  void save() {
+    if (options_.out.empty()) return;
+    // The latest update may have ruined the weights, and no loss has seen them yet.
+    stop_unless_finite("loss", mean_loss(text_.training.slice(0, 0, recipe_.model.context + 1)));
+    output_.save(model_, optimizer_, position_);
+  }
+
+  void stop_unless_finite(std::string_view what, double value) const {
+    if (std::isfinite(value)) return;
+    throw rt::ValueError(
+        fmt::format("the {} is not finite by step {}; training stops and saves nothing more. Try a lower --lr", what,
+                    position_.step));
+  }
+
+  static bool on_any_rank(bool condition) { return nn::ranks::sum(condition ? 1 : 0) > 0; }
+  double tokens_per_s(double ms_per_step) const {
+    return static_cast<double>(recipe_.batch_size * recipe_.model.context) * 1000 / ms_per_step;
+  }
+
+  const TrainOptions& options_;
+  const Recipe& recipe_;
+  const Text& text_;
+  const Output& output_;
+  const rt::Device device_;
+  const std::int64_t part_size_ = recipe_.batch_size / nn::ranks::count() / options_.accumulate;
+
+  Model model_{recipe_.model, {.dtype = recipe_.dtype, .device = device_, .initialize = !options_.resume}};
+  nn::AdamW optimizer_{nn::decay_matrices_only(model_.parameters()), recipe_.optimizer()};
+  Position position_ = options_.resume ? output_.resume(model_, optimizer_) : Position{};
+  nn::DataParallel parallel_{model_};
+  const nn::TokenWindows windows_{
+      text_.training, {.batch_size = recipe_.batch_size, .length = recipe_.model.context + 1, .seed = recipe_.seed}};
+  const Tensor loss_sum_ = rt::zeros({}, {.device = device_});
+  rt::CapturedStep captured_step_ = rt::capture(device_, [this](const Tensor& batch) { step(batch); });
+
+  std::vector<double> times_;  // milliseconds a step, for each stretch
+  double first_step_s_ = NAN;
+  std::optional<double> val_loss_;  // of the current weights
+  bool interrupted_ = false;
+};
+
 }  // namespace
 
 void train(const TrainOptions& options) {
-  const rt::Device device = examples::choose_device(options.device);
+  if (nn::ranks::index() != 0) examples::be_quiet();
+  rt::Device device = examples::choose_device(options.device);
+  if (options.device.find(':') == std::string::npos) device = nn::ranks::device(device.kind());
+
   Recipe recipe = make_recipe(options, device);
+  if (recipe.batch_size % (nn::ranks::count() * options.accumulate) != 0)
+    throw rt::ValueError(
+        fmt::format("a batch of {} does not divide evenly (ranks: {}, --accumulate: {}); choose another --batch-size",
+                    recipe.batch_size, nn::ranks::count(), options.accumulate));
   const Text text = load_text(options.text, recipe.model.context);
   recipe.model.vocab_size = std::max(recipe.model.vocab_size, text.vocabulary.size());
-  const std::int64_t steps = options.steps.value_or(recipe.decay_steps), context = recipe.model.context;
-  if (recipe.batch_size % options.accumulate != 0)
-    throw rt::ValueError(
-        fmt::format("a batch of {} does not divide into {} parts", recipe.batch_size, options.accumulate));
-  const std::int64_t part_size = recipe.batch_size / options.accumulate;
-
   nn::Notes identity = recipe.notes();
   identity.insert({{"text", text.fingerprint}, {"vocabulary", text.vocabulary.characters()}});
   const Output output(options, identity);
-  examples::check_writable(options.json);
+  if (nn::ranks::index() == 0)
+    for (const std::string& path : {options.json, options.profile}) examples::check_writable(path);
 
   const rt::NaiveOps naive(options.naive);
   const rt::Deterministic deterministic(options.deterministic);
   rt::manual_seed(recipe.seed);
-  Model model(recipe.model, {.dtype = recipe.dtype, .device = device, .initialize = !options.resume});
-  nn::AdamW optimizer(nn::decay_matrices_only(model.parameters()), recipe.optimizer());
-  const nn::TokenWindows windows(text.training,
-                                 {.batch_size = recipe.batch_size, .length = context + 1, .seed = recipe.seed});
-  Position position = options.resume ? output.resume(model, optimizer) : Position{};
-  std::int64_t& step = position.step;
-  if (step > steps) throw rt::ValueError(fmt::format("the checkpoint is at step {}, beyond --steps {}", step, steps));
-  output.start_log(step);
-
-  const Tensor loss_sum = rt::zeros({}, {.device = device});
-  const auto train_step = [&](const Tensor& batch) {
-    optimizer.zero_grad();
-    for (std::int64_t begin = 0; begin < batch.size(0); begin += part_size) {
-      Tensor loss = model.loss(batch.slice(0, begin, begin + part_size));
-      if (options.accumulate > 1) loss = loss / options.accumulate;
-      optimizer.scaled(loss).backward();
-      loss_sum.add_(loss.detach());
-    }
-    optimizer.step();
-  };
-  auto captured_step = rt::capture(device, train_step);
-
-  examples::log("{} in {} on {}: {} characters, {} different, steps {} to {}", options.preset,
-                rt::to_string(recipe.dtype), device.description(), text.training.numel() + text.validation.numel(),
-                text.vocabulary.size(), step, steps);
-  const auto tokens_per_s = [&](double ms) { return static_cast<double>(recipe.batch_size * context) * 1000 / ms; };
-  examples::catch_interrupts();
-  examples::Progress progress(steps, step);
-  const examples::Stopwatch training_time;
-  const std::int64_t first_step = step;
-  std::vector<double> times;
-  double first_step_s = NAN;
-  LogRow row;
-  for (bool stops = step == steps; !stops;) {
-    const std::int64_t begin = step, end = std::min(steps, end_of_stretch(step, step - first_step, options, device));
-    const examples::Stopwatch stretch;
-    loss_sum.fill_(0);
-    for (; step < end; ++step) {
-      if (options.no_capture) train_step(windows.batch(step).to(device));
-      else captured_step(windows.batch(step));
-    }
-    const double train_loss = loss_sum.item<double>() / static_cast<double>(end - begin);
-    times.push_back(stretch.seconds() * 1000 / static_cast<double>(end - begin));
-    if (begin == first_step) first_step_s = since_start.seconds();
-
-    const nn::OptimizerStatus status = optimizer.status();
-    check_finite(std::isfinite(train_loss), "the loss", step);
-    // In f16 a skipped step is how the loss scale finds its size.
-    check_finite(status.skipped_steps == 0 || recipe.dtype == rt::f16, "the gradient", step);
-    row = {.step = step,
-           .train_loss = train_loss,
-           .lr = status.lr,
-           .grad_norm = status.grad_norm,
-           .ms_per_step = times.back()};
-    const bool interrupted = examples::interrupted();
-    const bool finished = step == steps || training_time.seconds() >= options.max_seconds.value_or(INFINITY);
-    stops = finished || interrupted;
-
-    if (finished || step % options.eval_every == 0) {
-      row.val_loss = evaluate(model, text.validation, part_size);
-      check_finite(std::isfinite(*row.val_loss), "the validation loss", step);
-      // The checkpoint must not depend on where a run stopped.
-      if (step % options.eval_every == 0) position.best_val_loss = std::min(position.best_val_loss, *row.val_loss);
-      examples::log("step {}: loss {:.4f}, validation {:.4f}, {:.0f} tokens/s", step, train_loss, *row.val_loss,
-                    tokens_per_s(row.ms_per_step));
-    }
-    output.log(row);
-    if (!options.out.empty() && (stops || step % options.save_every == 0)) {
-      // The latest update may have ruined the weights, and no loss has seen them yet.
-      check_finite(std::isfinite(evaluate(model, text.training.slice(0, 0, context + 1), 1)), "the loss", step);
-      output.save(model, optimizer, position);
-    }
-    progress.update(step, fmt::format("loss {:.3f}  {:.0f} tokens/s", train_loss, tokens_per_s(row.ms_per_step)));
-  }
-
-  if (!options.out.empty()) examples::log("the checkpoint of step {} is in {}", step, options.out);
-  if (examples::interrupted() && options.json.empty()) return;
-  const double val_loss = row.val_loss ? *row.val_loss : evaluate(model, text.validation, part_size);
-  const double best_val_loss = std::min(position.best_val_loss, val_loss), ms_per_step = steady_median(times);
-  const std::int64_t peak_bytes = device.memory().peak_bytes;
-  fmt::print("{} steps: validation loss {:.4f} (best {:.4f}), {:.3f} ms a step, peak memory {} MiB\n", step, val_loss,
-             best_val_loss, ms_per_step, peak_bytes >> 20);
-  examples::write_json(options.json, {{"preset", options.preset},
-                                      {"device", device.description()},
-                                      {"dtype", rt::to_string(recipe.dtype)},
-                                      {"steps", step},
-                                      {"ranks", 1},
-                                      {"val_loss", val_loss},
-                                      {"best_val_loss", best_val_loss},
-                                      {"ms_per_step", ms_per_step},
-                                      {"tokens_per_s", tokens_per_s(ms_per_step)},
-                                      {"peak_bytes", peak_bytes},
-                                      {"first_step_s", first_step_s},
-                                      {"wall_s", since_start.seconds()}});
+  Trainer trainer(options, recipe, text, output, device);
+  trainer.run();
+  trainer.report();
 }
 
 }  // namespace gpt
