@@ -207,7 +207,7 @@ TEST_CASE("rows may lie 2^30 elements apart", "[gpu][large]") {
   CHECK(close(add_rms_norm(x, x).sum.select(1, 7), {2, 4, 6, 8, 10}));
 }
 
-TEST_CASE("2^23 + 1 rows are all normalised", "[gpu]") {
+TEST_CASE("2^23 + 1 rows are all normalised", "[gpu][large]") {
   const Tensor y = layer_norm(make({0, 1, 2}, {1, 3}).expand({(1 << 23) + 1, 3}).contiguous());
   CHECK(close(min(y, 0), {-1.224736, 0, 1.224736}));
   CHECK(close(max(y, 0), {-1.224736, 0, 1.224736}));

@@ -44,7 +44,7 @@ Tensors results(const Function& function, const Tensors& inputs, DType dtype) {
   Tensors all = function(arguments);
   manual_seed(7);
   for (const Tensor& y : all)
-    upstream.push_back(y.rank() == 0 ? ones_like(y) : randn(y.shape(), {dtype, y.device()}).to(y.dtype()));
+    upstream.push_back(y.rank() == 0 ? ones_like(y) : randn(y.shape(), {dtype, device()}).to(y.device()).to(y.dtype()));
   for (const Tensor& gradient : gradients(all, leaves, upstream)) all.push_back(gradient);
   return all;
 }
@@ -52,13 +52,14 @@ Tensors results(const Function& function, const Tensors& inputs, DType dtype) {
 void check_against_twin(const Function& function, const Tensors& inputs) {
   const DType dtype = inputs[0].dtype();
   const Tensors actual = results(function, inputs, dtype);
+  const Device judge = inputs[0].numel() > 100000 ? device() : Device::cpu();
   Tensors exact;
-  for (const Tensor& input : inputs) exact.push_back(is_floating(input.dtype()) ? input.to(f64) : input);
+  for (const Tensor& input : inputs) exact.push_back(input.to(judge).to(is_floating(input.dtype()) ? f64 : i64));
   const NaiveOps naive;
   const Tensors expected = results(function, exact, dtype);
   for (std::size_t i = 0; i < actual.size(); ++i) {
-    // Computed on the device, since these can be large. The floor is for results that are exactly 0.
-    const auto error = sum(square(actual[i].to(f64) - expected[i])).item<double>();
+    // The floor is for results that are exactly 0.
+    const auto error = sum(square(actual[i].to(judge).to(f64) - expected[i])).item<double>();
     const double size = sum(square(expected[i])).item<double>() + 1e-12;
     CAPTURE(i);
     CHECK(std::sqrt(error / size) < tolerance_of(dtype));
@@ -110,7 +111,7 @@ TEST_CASE("row ops are right when a row spans several blocks", "[device]") {
   check_ops(3, 8195, f32);
 }
 
-TEST_CASE("row ops are right on either side of each width at which the launch changes", "[gpu]") {
+TEST_CASE("row ops are right on either side of each width at which the launch changes", "[gpu][large]") {
   for (const auto tier : {detail::Tier::hopper, detail::Tier::portable}) {
     const detail::ScopedValue scope(detail::context().highest_tier, tier);
     CAPTURE(tier);
@@ -122,7 +123,7 @@ TEST_CASE("row ops are right on either side of each width at which the launch ch
   }
 }
 
-TEST_CASE("row ops are right when there are more rows than the GPU holds at once", "[gpu]") {
+TEST_CASE("row ops are right when there are more rows than the GPU holds at once", "[gpu][large]") {
   for (const auto tier : {detail::Tier::hopper, detail::Tier::portable}) {
     const detail::ScopedValue scope(detail::context().highest_tier, tier);
     CAPTURE(tier);
@@ -137,7 +138,7 @@ TEST_CASE("row ops are right when there are more rows than the GPU holds at once
   }
 }
 
-TEST_CASE("linear_cross_entropy is right across chunks", "[device]") {
+TEST_CASE("linear_cross_entropy is right across chunks", "[device][large]") {
   // Three chunks, the last of them short, over an odd vocabulary.
   const std::int64_t rows = 270, classes = 17001;
   const Tensors inputs{randn({rows, 8}, {f32, device()}), randn({classes, 8}, {f32, device()}),
