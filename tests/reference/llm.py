@@ -16,7 +16,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
-from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 PROGRAM = os.environ.get("RETAPE_LLM", "retape-llm")
 DEVICE = os.environ.get("RETAPE_TEST_DEVICE", "cpu")
@@ -134,6 +134,7 @@ class RandomModels(Case):
         tokenizer.post_processor = processors.TemplateProcessing(
             "<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)]
         )
+        tokenizer.decoder = decoders.ByteLevel()
         tokenizer.save(str(folder / "tokenizer.json"))
         return folder
 
