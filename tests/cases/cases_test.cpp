@@ -1,5 +1,7 @@
 // What must hold for every case of the table.
 
+#include <hwy/targets.h>
+
 #include <algorithm>
 #include <cmath>
 #include <retape/autograd/gradcheck.hpp>
@@ -72,6 +74,17 @@ TEST_CASE("every dtype agrees with f64 on the CPU", "[device]") {
   for_each_case([](const Case& entry) {
     for (const DType dtype : {f32, f16, bf16}) check_against_reference(entry, entry.function, dtype);
   });
+}
+
+TEST_CASE("so does every instruction set that this processor has") {
+  for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    INFO("target: " << hwy::TargetName(target));
+    hwy::SetSupportedTargetsForTest(target);
+    for_each_case([](const Case& entry) {
+      for (const DType dtype : {f32, f16, bf16}) check_against_reference(entry, entry.function, dtype);
+    });
+    hwy::SetSupportedTargetsForTest(0);
+  }
 }
 
 TEST_CASE("the layout of inputs and gradients makes no difference, and they stay unchanged", "[device]") {

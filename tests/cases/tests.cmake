@@ -1,0 +1,1 @@
+target_link_libraries(test-cases PRIVATE hwy::hwy)
