@@ -34,6 +34,7 @@ add_library(retape::retape ALIAS retape)
 set_target_properties(retape PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 target_compile_features(retape PUBLIC cxx_std_20)
 target_compile_options(retape PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)
+target_link_options(retape PRIVATE LINKER:-Bsymbolic-functions)
 target_include_directories(retape PUBLIC $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>)
 target_link_libraries(retape PRIVATE fmt::fmt spdlog::spdlog nlohmann_json::nlohmann_json)
 

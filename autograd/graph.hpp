@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <retape/autograd/record.hpp>
 #include <string>
 #include <vector>
@@ -23,9 +24,10 @@ struct AutogradState {
   std::size_t output = 0;
   TensorType type;
 
+  std::weak_ptr<TensorState> leaf;
   bool wanted = true;  // false for a frozen leaf
-  bool arrived = false;
   Tensor grad;
+  std::optional<std::uint64_t> zeroed_version;  // of grad's storage, when it was last zeroed
   std::function<void()> on_ready;
 
   bool made_since(std::uint64_t sequence) const;

@@ -15,7 +15,8 @@ AutogradState& leaf_state(const Tensor& leaf, std::string_view action) {
                         leaf.state().autograd->record->name);
   std::shared_ptr<AutogradState>& state = leaf.state().autograd;
   if (!state)
-    state = std::make_shared<AutogradState>(AutogradState{.type = {leaf.shape(), leaf.options()}, .wanted = false});
+    state = std::make_shared<AutogradState>(
+        AutogradState{.type = {leaf.shape(), leaf.options()}, .leaf = leaf.shared_state(), .wanted = false});
   return *state;
 }
 
@@ -31,7 +32,7 @@ void replace_data(const Tensor& leaf, const Tensor& data) {
   AutogradState& autograd = leaf_state(leaf, "to");
   if (leaf.state().storage != data.state().storage) abandon(leaf);
   abandon(std::exchange(autograd.grad, {}));
-  autograd.arrived = false;
+  autograd.zeroed_version.reset();
   autograd.type = {data.shape(), data.options()};
   TensorState replacement = data.state();
   replacement.autograd = leaf.state().autograd;
@@ -44,7 +45,16 @@ void set_grad(const Tensor& leaf, const Tensor& gradient) {
   grad = gradient;
 }
 
-bool& grad_arrived(const Tensor& leaf) { return leaf_state(leaf, "grad").arrived; }
+// Told by the version, not by a flag, because a replayed backward pass runs no host code.
+bool grad_arrived(const Tensor& leaf) {
+  const AutogradState& state = leaf_state(leaf, "grad");
+  return state.grad.defined() && state.zeroed_version != state.grad.state().storage->version;
+}
+
+void mark_grad_zeroed(const Tensor& leaf) {
+  AutogradState& state = leaf_state(leaf, "grad");
+  if (state.grad.defined()) state.zeroed_version = state.grad.state().storage->version;
+}
 
 void on_grad_ready(const Tensor& leaf, std::function<void()> hook) {
   leaf_state(leaf, "grad").on_ready = std::move(hook);
@@ -72,7 +82,7 @@ void Tensor::zero_grad() const {
   if (!gradient.defined()) return;
   if (gradient.numel() > 0) detail::primitives(gradient).fill(detail::view(gradient), 0);
   detail::mark_written(gradient);
-  detail::grad_arrived(*this) = false;
+  detail::mark_grad_zeroed(*this);
 }
 
 }  // namespace retape

@@ -80,7 +80,6 @@ class Playback {
       forbid_in_capture("a leaf got its first gradient, which later steps would have to add to");
       const bool fills_storage = gradient.state().storage->bytes() == gradient.numel() * size_of(gradient.dtype());
       sum = is_private(gradient) && fills_storage ? std::move(gradient) : raw_clone(gradient, gradient.options());
-      target.arrived = true;
     } else {
       sum = std::move(gradient);
     }
@@ -89,10 +88,7 @@ class Playback {
   Tensor accumulator(AutogradState& target) {
     const Tensor& sum = sum_for(target);
     if (!is_stored(target)) return is_private(sum) ? sum : Tensor{};
-    if (sum.defined()) {
-      mark_written(sum);
-      target.arrived = true;
-    }
+    if (sum.defined()) mark_written(sum);
     return sum;
   }
 

@@ -66,6 +66,7 @@ std::vector<Tensor> recompute(std::function<std::vector<Tensor>(const std::vecto
   std::vector<Tensor> outputs = function(inputs);
   const std::vector<Tensor> sources = sources_of(outputs, first);
   std::vector<Tensor> saved = drop_history(outputs, first);
+  for (const Tensor& source : sources) saved.emplace_back(source.state().autograd->leaf.lock());
   saved.insert(saved.begin(), inputs.begin(), inputs.end());
 
   // The record owns these states; a second owner in the closure would make destruction recursive.

@@ -182,7 +182,7 @@ void Optimizer::zero_grad() {
       tensors.push_back({.grad = written(grad), .size = grad.numel(), .dtype = grad.dtype()});
   }
   detail::backend(state_->counters).optimizer().zero_gradients(tensors);
-  for (const Slot& slot : state_->slots) detail::grad_arrived(slot.parameter) = false;
+  for (const Slot& slot : state_->slots) detail::mark_grad_zeroed(slot.parameter);
 }
 
 void Optimizer::step() {

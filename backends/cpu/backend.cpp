@@ -1,5 +1,7 @@
+#include <malloc.h>
 #include <omp.h>
 #include <sys/mman.h>
+#include <sys/sysinfo.h>
 
 #include <chrono>
 #include <cstdlib>
@@ -27,6 +29,15 @@ std::string processor_name() {
   return "CPU";
 }
 
+/// Linux grants more than it has and kills the process later, so the limit has to be kept here.
+std::size_t memory_limit() {
+  struct sysinfo info{};
+  sysinfo(&info);
+  const std::size_t machine = (info.totalram + info.totalswap) * info.mem_unit;
+  std::size_t container = 0;
+  return std::ifstream("/sys/fs/cgroup/memory.max") >> container ? std::min(machine, container) : machine;
+}
+
 class CpuBackend : public Backend {
  public:
   std::string description() const override {
@@ -38,11 +49,16 @@ class CpuBackend : public Backend {
   void* allocate(std::size_t bytes) override {
     constexpr std::size_t kHugePage = std::size_t{2} << 20;
     void* memory = nullptr;
+    if (held_ + bytes > limit_) return nullptr;
     if (posix_memalign(&memory, bytes >= kHugePage ? kHugePage : 256, bytes) != 0) return nullptr;
     if (bytes >= kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);  // fewer page faults and TLB misses
+    held_ += malloc_usable_size(memory);
     return memory;
   }
-  void release(void* memory) noexcept override { std::free(memory); }
+  void release(void* memory) noexcept override {
+    held_ -= malloc_usable_size(memory);
+    std::free(memory);
+  }
   void upload(void* destination, const void* host, std::size_t bytes) override {
     std::memcpy(destination, host, bytes);
   }
@@ -53,6 +69,10 @@ class CpuBackend : public Backend {
   AttentionKernels& attention() override { return attention_kernels(); }
   OptimizerKernels& optimizer() override { return optimizer_kernels(); }
   ImageKernels& images() override { return image_kernels(); }
+
+ private:
+  std::size_t limit_ = memory_limit();
+  std::size_t held_ = 0;  // guarded by the allocator's lock
 };
 
 }  // namespace

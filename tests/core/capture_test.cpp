@@ -1,0 +1,62 @@
+#include <retape/autograd/leaf.hpp>
+#include <retape/core/capture.hpp>
+#include <retape/core/random.hpp>
+#include <retape/ops/ops.hpp>
+
+#include "support/tensors.hpp"
+#include "support/test.hpp"
+
+using namespace retape;
+using namespace retape::test;
+
+TEST_CASE("a captured step sees new arguments and shapes, and its results are the caller's", "[device]") {
+  const Tensor total = make({0}, {});
+  auto step = capture(device(), [&](const Tensor& x) {
+    total.add_(sum(x));
+    return x * 2;
+  });
+  std::vector<Tensor> results;
+  for (int i = 0; i < 8; ++i) results.push_back(step(full({2 + i % 2}, i)));
+  for (int i = 0; i < 8; ++i) CHECK(close(results[i], full({2 + i % 2}, 2 * i)));
+  CHECK(close(total, {2 * 12 + 3 * 16}));
+  CHECK_THAT(error_of<ValueError>([&] { step(); }), contains("too few"));
+}
+
+TEST_CASE("replays draw the random numbers that plain calls draw", "[device]") {
+  const auto draw = [] { return dropout(ones({64}, {.device = device()}), 0.5) + rand({64}, {.device = device()}); };
+  auto step = capture(device(), draw);
+  for (const int seed : {1, 2}) {
+    std::vector<Tensor> plain(4);
+    manual_seed(seed);
+    for (Tensor& x : plain) x = draw();
+    manual_seed(seed);
+    for (const Tensor& x : plain) CHECK(identical(step(), x));
+    CHECK(random_state().draws == 8);
+  }
+}
+
+TEST_CASE("a replay counts as a write, and follows a tensor that has moved", "[device]") {
+  const Tensor weight = make({1}, {1});
+  auto step = capture(device(), [&] { weight.add_(1); });
+  for (int i = 0; i < 3; ++i) step();
+  const Tensor y = leaf({1}, {1}) * weight;
+  step();
+  CHECK_THAT(error_of<AutogradError>([&] { y.backward(); }), contains("modified in place"));
+  detail::replace_data(weight, make({10}, {1}));
+  for (int i = 0; i < 3; ++i) step();
+  CHECK(close(weight, {13}));
+}
+
+TEST_CASE("what a replay could not repeat throws, and leaves the device usable", "[gpu]") {
+  const Tensor x = make({1}, {1});
+  const auto refusal = [](const std::function<void()>& action) {
+    auto step = capture(device(), action);
+    step();
+    return error_of<CaptureError>([&] { step(); });
+  };
+  CHECK_THAT(refusal([&] { (x + 1).item<float>(); }), contains("item()"));
+  CHECK_THAT(refusal([] { ones({2}).to(device()); }), contains("would not repeat"));
+  CHECK_THAT(refusal([] { manual_seed(1); }), contains("seed"));
+  CHECK_THAT(refusal([] { device().synchronize(); }), contains("synchronize"));
+  CHECK(close(x + 1, {2}));
+}
