@@ -23,12 +23,13 @@ constexpr std::string_view kHead = R"(<!DOCTYPE html>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>retape: fused against naive</title>
 <style>
-body { font: 15px/1.5 sans-serif; color: #222; background: white; max-width: 1120px; margin: 2em auto; padding: 0 1em }
+body { font: 15px/1.5 sans-serif; color: #222; background: white; max-width: 1200px; margin: 2em auto; padding: 0 1em }
 svg { max-width: 100%; height: auto }
 .scroll { overflow-x: auto }
 table { border-collapse: collapse; width: 100%; font-size: 13px; font-variant-numeric: tabular-nums }
 th, td { padding: 2px 8px; text-align: right; white-space: nowrap }
 tr > :is(:nth-child(-n+2), :nth-child(n+11)) { text-align: left }
+td:nth-child(n+11) { white-space: normal }
 th[colspan] { background: #eef2f6; padding: 5px 8px }
 .naive { color: #666 }
 .wrong { color: #b2182b; font-weight: bold }

@@ -7,6 +7,11 @@ namespace retape::compare {
 namespace detail {
 namespace {
 
+std::string rate_text(const Row& row) {
+  if (!row.arithmetic_bound) return figure(row.rate) + " GB/s";
+  return row.ceiling < 1 ? figure(1e3 * row.rate) + " GFLOP/s" : figure(row.rate) + " TFLOP/s";
+}
+
 std::string result_text(const Row& row) {
   if (row.status == Status::wrong) return "WRONG";
   if (row.status == Status::does_not_fit) return "does not fit in memory";
@@ -35,7 +40,8 @@ std::string_view variant_name(const Row& row) { return row.naive ? "naive" : "fu
 std::string_view verdict(const Spread& speedup) {
   constexpr double kNoise = 1.02;  // samples of one run agree more closely than two runs do
   if (speedup.low > kNoise) return "faster";
-  return speedup.high < 1 / kNoise ? "slower" : "no difference";
+  if (speedup.high < 1 / kNoise) return "slower";
+  return speedup.high > 2 * speedup.low ? "too noisy to tell" : "no difference";
 }
 
 std::string title(const Row& row, bool with_shape) {
@@ -58,7 +64,7 @@ std::array<std::string, kColumns.size()> cells(const Row& row) {
           bytes_text(static_cast<double>(row.peak_bytes)),
           row.backward ? bytes_text(static_cast<double>(row.saved_bytes)) : "-",
           row.launches > 0 ? std::to_string(row.launches) : "-",
-          figure(row.rate) + (row.arithmetic_bound ? " TFLOP/s" : " GB/s"),
+          rate_text(row),
           fmt::format("{:.0f}%", 100 * row.rate / row.ceiling),
           row.kernel,
           result_text(row)};

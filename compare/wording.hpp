@@ -17,7 +17,7 @@ std::array<std::string, kColumns.size()> cells(const Row& row);
 std::string title(const Row& row, bool with_shape = true);
 std::string_view pass_name(const Row& row);
 std::string_view variant_name(const Row& row);
-/// "faster", "slower" or "no difference".
+/// "faster", "slower", "no difference" or "too noisy to tell".
 std::string_view verdict(const Spread& speedup);
 std::string bytes_text(double bytes);
 /// Three significant digits, or all that stand before the point.

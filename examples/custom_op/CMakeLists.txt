@@ -8,6 +8,8 @@ endif()
 find_package(retape REQUIRED)
 add_executable(custom_op main.cpp)
 target_link_libraries(custom_op PRIVATE retape::retape)
+# Without this, g++ does not vectorise a loop that compares floats.
+target_compile_options(custom_op PRIVATE -fno-trapping-math)
 
 if(RETAPE_GPU_BACKEND STREQUAL cuda)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)

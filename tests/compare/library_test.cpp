@@ -129,6 +129,7 @@ TEST_CASE("a speed-up is only claimed outside its spread") {
   CHECK(compare::detail::verdict({1.1, 1.2, 1.3}) == "faster");
   CHECK(compare::detail::verdict({0.95, 1.2, 1.3}) == "no difference");
   CHECK(compare::detail::verdict({1.005, 1.01, 1.015}) == "no difference");
+  CHECK(compare::detail::verdict({0.5, 3, 4}) == "too noisy to tell");
   CHECK(compare::detail::verdict({0.7, 0.8, 0.9}) == "slower");
 }
 
