@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <csignal>
 #include <cstdio>
@@ -20,11 +21,19 @@ namespace {
 
 namespace fs = std::filesystem;
 
-volatile std::sig_atomic_t interrupt_seen = 0;
+std::atomic<std::int64_t> first_interrupt_ms = 0;
 bool progress_on_screen = false;
 
 void erase_progress() {
   if (std::exchange(progress_on_screen, false)) std::cerr << "\r\033[K";
+}
+
+/// Launchers and `timeout` deliver one request twice in quick succession, which must not count as insisting.
+void note_interrupt(int signal) {
+  const std::int64_t now = std::chrono::steady_clock::now().time_since_epoch() / std::chrono::milliseconds(1);
+  if (std::int64_t first = 0; first_interrupt_ms.compare_exchange_strong(first, now) || now - first < 1000) return;
+  std::signal(signal, SIG_DFL);
+  std::raise(signal);
 }
 
 [[noreturn]] void fail_to_write(const fs::path& path, int cause) {
@@ -96,12 +105,12 @@ void Progress::update(std::int64_t done, std::string_view status) {
 
 void catch_interrupts() {
   struct sigaction action{};
-  action.sa_handler = [](int) { interrupt_seen = 1; };
-  action.sa_flags = static_cast<int>(SA_RESTART | SA_RESETHAND);
+  action.sa_handler = note_interrupt;
+  action.sa_flags = SA_RESTART;
   sigaction(SIGINT, &action, nullptr);
   sigaction(SIGTERM, &action, nullptr);
 }
 
-bool interrupted() { return interrupt_seen != 0; }
+bool interrupted() { return first_interrupt_ms != 0; }
 
 }  // namespace examples

@@ -63,7 +63,7 @@ class Progress {
   double drawn_at_ = 0;
 };
 
-/// From now on Ctrl-C and SIGTERM only set interrupted(). A second Ctrl-C ends the program at once.
+/// From now on Ctrl-C and SIGTERM only set interrupted(). Another one, a second later, ends the program.
 void catch_interrupts();
 bool interrupted();
 

@@ -35,8 +35,8 @@ class Trainer {
                   text_.training.numel() + text_.validation.numel(), text_.vocabulary.size(), position_.step, steps);
     if (!parallel_.transport().empty())
       examples::log("ranks: {}; gradients travel through {}", nn::ranks::count(), parallel_.transport());
-    output_.start_log(position_.step);
     examples::catch_interrupts();
+    output_.start_log(position_.step);
     examples::Progress progress(steps, position_.step);
     const examples::Stopwatch clock;
 

@@ -1,11 +1,20 @@
 #pragma once
 
+#include <unistd.h>
+
+#include <filesystem>
 #include <retape/retape.hpp>
 
 #include "support/tensors.hpp"
 #include "support/test.hpp"
 
 namespace retape::test {
+
+struct ScratchFile {
+  const std::filesystem::path path =
+      std::filesystem::temp_directory_path() / ("retape-nn-" + std::to_string(getpid()) + ".safetensors");
+  ~ScratchFile() { unlink(path.c_str()); }
+};
 
 struct SmallBlock : nn::Module {
   using Module::Module;

@@ -1,20 +1,11 @@
-#include <unistd.h>
-
-#include <filesystem>
 #include <retape/core/allocator.hpp>
 #include <thread>
 
+#include "../../examples/gpt/model.hpp"
 #include "small_model.hpp"
 
 namespace retape::test {
 namespace {
-
-namespace fs = std::filesystem;
-
-struct ScratchFile {
-  const fs::path path = fs::temp_directory_path() / ("retape-nn-" + std::to_string(getpid()) + ".safetensors");
-  ~ScratchFile() { unlink(path.c_str()); }
-};
 
 nn::StateDict weights_after(int steps, DType dtype = f32) {
   const Deterministic deterministic;
@@ -52,6 +43,19 @@ TEST_CASE("a checkpoint from before the first step rewinds a run that has traine
   nn::load_checkpoint(file.path, run.model, run.optimizer);
   for (int i = 0; i < 4; ++i) step();
   CHECK(identical(run.model.state_dict(), weights_after(4, bf16)));
+}
+
+TEST_CASE("the kept checkpoint of format 1 opens, and training goes on from it") {
+  gpt::Model model({.layers = 1, .heads = 1, .width = 8, .context = 8, .vocab_size = 5}, {bf16, device()});
+  nn::AdamW optimizer(nn::decay_matrices_only(model.parameters()));
+  CHECK(nn::load_checkpoint(RETAPE_KEPT_CHECKPOINT, model, optimizer).at("vocabulary") == "\nabcé");
+  CHECK(random_state().seed == 7);
+  const Tensor loss = model.loss(make({1, 2, 3, 4, 0, 1, 2}, {1, 7}, i64));
+  CHECK(loss.item<double>() < 0.1);
+  loss.backward();
+  optimizer.step();
+  CHECK(optimizer.status().steps == 101);
+  CHECK(optimizer.status().lr == 0.02);
 }
 
 TEST_CASE("loading copies in place, converts, and counts as a write", "[device]") {
@@ -129,7 +133,7 @@ TEST_CASE("whichever allocation of a step fails, nothing leaks and a retry equal
   CHECK(failures > 30);
 }
 
-TEST_CASE("memory is flat over 10,000 steps", "[device]") {
+TEST_CASE("memory is flat over 10,000 steps", "[device][large]") {
   SmallRun run;
   auto step = capture(device(), [&] { run.step(); });
   for (int i = 0; i < 5; ++i) step();

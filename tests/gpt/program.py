@@ -1,0 +1,185 @@
+"""retape-gpt as its users run it. RETAPE_GPT names the program, and RETAPE_LAUNCHER what starts several ranks."""
+
+import csv
+import json
+import os
+import resource
+import signal
+import subprocess
+import tempfile
+import time
+import unittest
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+PROGRAM = os.environ["RETAPE_GPT"]
+LAUNCHER = os.environ.get("RETAPE_LAUNCHER")
+KEPT_CHECKPOINT = Path(__file__).parent.parent / "nn" / "checkpoint_v1.safetensors"
+TEXT = "".join(f"Zoë zählt {n} Äpfel, 猫 eats {n * 7 % 10} 🐟.\n" for n in range(30))
+CHECKPOINT = "checkpoint.safetensors"
+
+
+class Case(unittest.TestCase):
+    def setUp(self) -> None:
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        (self.folder / "text").write_text(TEXT, encoding="utf-8")
+
+    def command(self, options: str, text: str = "text", ranks: int = 0) -> list[str]:
+        launcher = [str(LAUNCHER), str(ranks)] if ranks else []
+        return [*launcher, PROGRAM, "train", "--text", text, "--batch-size", "2", "--deterministic", *options.split()]
+
+    def execute(self, command: list[str], **more: Any) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(command, cwd=self.folder, capture_output=True, encoding="utf-8", timeout=600, **more)
+
+    def train(self, options: str, text: str = "text", ranks: int = 0) -> dict[str, Any]:
+        done = self.execute(self.command(f"{options} --json result.json", text, ranks))
+        self.assertEqual(done.returncode, 0, done.stderr)
+        return json.loads(self.read("result.json"))
+
+    def refuse(self, command: list[str], cause: str, status: int = 1, **more: Any) -> None:
+        done = self.execute(command, **more)
+        self.assertEqual(done.returncode, status, done.stderr)
+        self.assertIn(cause, done.stderr.splitlines()[-1])
+
+    def read(self, path: str) -> bytes:
+        return (self.folder / path).read_bytes()
+
+    def logged_steps(self, out: str) -> list[int]:
+        return [int(row["step"]) for row in csv.DictReader(self.read(f"{out}/log.csv").decode().splitlines())]
+
+    def saved_step(self, out: str) -> int:
+        data = self.read(f"{out}/{CHECKPOINT}")
+        return int(json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]["note.step"])
+
+    def start_until(self, command: list[str], path: str) -> subprocess.Popen[bytes]:
+        process = subprocess.Popen(command, cwd=self.folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        self.addCleanup(process.wait)
+        self.addCleanup(process.terminate)
+        while not (self.folder / path).exists():
+            self.assertIsNone(process.poll())
+            time.sleep(0.01)
+        return process
+
+
+class Training(Case):
+    def test_it_learns_its_variants_agree_and_it_samples(self) -> None:
+        first = self.train("--steps 1")
+        self.assertEqual(sorted(path.name for path in self.folder.iterdir()), ["result.json", "text"])
+        result = self.train("--steps 12 --out run")
+        self.assertLess(result["val_loss"], first["val_loss"] - 0.3)
+        self.assertEqual((result["steps"], result["ranks"]), (12, 1))
+        self.assertAlmostEqual(result["tokens_per_s"] * result["ms_per_step"], 2 * 64 * 1000, 3)
+        for variant in ("--naive", "--accumulate 2", "--no-capture --profile trace.json"):
+            tolerance = 1e-4 if result["dtype"] == "f32" else 2e-2
+            self.assertAlmostEqual(self.train(f"--steps 12 {variant}")["val_loss"], result["val_loss"], delta=tolerance)
+        self.assertTrue(json.loads(self.read("trace.json"))["traceEvents"])
+        self.assertEqual(len(ElementTree.fromstring(self.read("run/loss.svg")).findall("{*}polyline")), 2)
+
+        sample = [PROGRAM, "sample", "--model", "run", "--tokens", "70", "--prompt"]
+        written = self.execute([*sample, "Zoë"], check=True).stdout
+        self.assertEqual((written[:3], len(written)), ("Zoë", 74))
+        self.assertLessEqual(set(written), set(TEXT))
+        self.refuse([*sample, "Zoë€"], "'€' (U+20AC)")
+
+    def test_the_kept_checkpoint_still_samples(self) -> None:
+        command = [PROGRAM, "sample", "--model", str(KEPT_CHECKPOINT), "--prompt", "a", "--temperature", "0"]
+        self.assertEqual(self.execute([*command, "--tokens", "9"]).stdout, "abcé\nabcé\n\n")
+
+    def test_text_as_people_save_it_trains_like_clean_text(self) -> None:
+        clean = self.train("--steps 2")["val_loss"]
+        folder = self.folder / "mes écrits"
+        folder.mkdir()
+        (folder / "picture.png").write_bytes(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR")
+        for data in (TEXT.replace("\n", "\r\n").encode("utf-8-sig"), TEXT[:-1].encode(), TEXT.encode("utf-16")):
+            (folder / "a b.txt").write_bytes(data)
+            self.assertEqual(self.train("--steps 2", folder.name)["val_loss"], clean)
+        (folder / "a b.txt").write_bytes(TEXT.encode("latin-1", "ignore"))
+        self.refuse(self.command("", folder.name), "Latin-1")
+
+    def test_bad_input_is_named(self) -> None:
+        (self.folder / "short").write_text("x" * 71)
+        self.refuse(self.command("", "short"), "short is too short")
+        self.refuse(self.command("", "absent"), "absent")
+        self.refuse(self.command("--json absent/result.json"), "absent/result.json")
+        self.refuse(self.command("--out text"), "cannot make the folder text")
+        self.refuse(self.command("--out run --resume"), "there is no run/checkpoint")
+        self.refuse(self.command("--accumulate 3"), "a batch of 2 does not divide")
+        self.refuse(self.command("--device cuda:99"), "cuda")
+        for options in ("--steps 0", "--steps x", "--lr nan", "--preset huge", "--resume", "--seed -1"):
+            self.refuse(self.command(options), options.split()[0], 2)
+        self.refuse([PROGRAM, "sample", "--model", "."], CHECKPOINT)
+
+
+class NothingLost(Case):
+    def test_resuming_equals_never_stopping(self) -> None:
+        recipe = "--dropout 0.1 --eval-every 2"
+        self.train(f"{recipe} --steps 6 --out whole")
+        self.train(f"{recipe} --steps 3 --out parts")
+        self.train(f"{recipe} --steps 6 --out parts --resume --no-capture")
+        self.assertTrue(self.read(f"whole/{CHECKPOINT}") == self.read(f"parts/{CHECKPOINT}"))
+        self.assertEqual(self.train(f"{recipe} --steps 6 --out parts --resume")["steps"], 6)
+
+    def test_nothing_replaces_a_good_checkpoint(self) -> None:
+        def fill_the_disk() -> None:
+            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+
+        self.train("--steps 2 --out run")
+        good = self.read(f"run/{CHECKPOINT}")
+        (self.folder / "other").write_text(TEXT[1:] + TEXT[0], encoding="utf-8")
+        self.refuse(self.command("--steps 3 --out run"), "pass --resume or --overwrite")
+        self.refuse(self.command("--steps 3 --out run --resume --lr 0.5"), "lr was 0.001 and is now 0.5")
+        self.refuse(self.command("--steps 3 --out run --resume --preset char"), "layers was 4 and is now 6")
+        self.refuse(self.command("--steps 3 --out run --resume", "other"), "text was")
+        self.refuse(self.command("--steps 1 --out run --resume"), "beyond --steps 1")
+        self.refuse(self.command("--steps 3 --out run --resume"), CHECKPOINT, preexec_fn=fill_the_disk)
+        self.refuse(self.command("--steps 9 --out run --overwrite --save-every 1 --lr 1e38"), "is not finite")
+        self.assertTrue(self.read(f"run/{CHECKPOINT}") == good)
+        self.assertEqual(sorted(os.listdir(self.folder / "run")), [CHECKPOINT, "log.csv", "loss.svg"])
+
+    def test_ctrl_c_saves(self) -> None:
+        process = self.start_until(self.command("--steps 999999 --save-every 999999 --out run"), "run/log.csv")
+        process.send_signal(signal.SIGINT)
+        self.assertEqual(process.wait(600), 0)
+        self.assertEqual(self.saved_step("run"), self.logged_steps("run")[-1])
+
+    def test_a_kill_while_saving_leaves_a_checkpoint_that_resumes(self) -> None:
+        process = self.start_until(self.command("--steps 999999 --save-every 1 --out run"), "run/loss.svg")
+        while len(os.listdir(self.folder / "run")) < 4:
+            self.assertIsNone(process.poll())
+        process.kill()
+        process.wait()
+        steps = self.saved_step("run") + 1
+        self.train(f"--steps {steps} --out run --resume")
+        self.train(f"--steps {steps} --out whole")
+        self.assertTrue(self.read(f"whole/{CHECKPOINT}") == self.read(f"run/{CHECKPOINT}"))
+        self.assertEqual(self.logged_steps("run"), list(range(1, steps + 1)))
+
+
+@unittest.skipUnless(LAUNCHER, "needs Open MPI 4")
+class Ranks(Case):
+    def test_two_ranks_match_one_and_resume_as_one(self) -> None:
+        alone = self.train("--steps 50 --dtype f32")
+        together = self.train("--steps 50 --dtype f32 --out run", ranks=2)
+        self.assertEqual(together["ranks"], 2)
+        self.assertAlmostEqual(together["val_loss"], alone["val_loss"], delta=2e-3)
+        self.assertEqual(len(self.logged_steps("run")), len(set(self.logged_steps("run"))))
+        self.assertLess(self.train("--steps 55 --dtype f32 --out run --resume")["val_loss"], together["val_loss"])
+
+    def test_a_batch_that_does_not_divide_is_refused(self) -> None:
+        done = self.execute(self.command("--steps 1", ranks=3))
+        self.assertNotEqual(done.returncode, 0)
+        self.assertIn("a batch of 2 does not divide", done.stderr)
+
+    def test_the_job_ends_when_a_rank_fails_or_dies(self) -> None:
+        self.assertNotEqual(self.execute(self.command("--out text", ranks=2)).returncode, 0)  # only rank 0 finds out
+        job = self.start_until(self.command("--steps 999999 --save-every 2 --out run", ranks=2), "run/loss.svg")
+        ranks = [pid for path in Path(f"/proc/{job.pid}/task").glob("*/children") for pid in path.read_text().split()]
+        os.kill(int(ranks[-1]), signal.SIGKILL)
+        self.assertNotEqual(job.wait(600), 0)
+        self.train(f"--steps {self.saved_step('run') + 1} --out run --resume", ranks=2)
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -1,0 +1,23 @@
+if(NOT RETAPE_PROGRAMS)
+  return()
+endif()
+
+add_test(NAME first.example COMMAND retape-first)
+set_tests_properties(first.example PROPERTIES LABELS cpu PASS_REGULAR_EXPRESSION "accuracy (0.9[7-9]|1 )")
+
+find_package(Python3 COMPONENTS Interpreter)
+if(Python3_FOUND)
+  add_test(NAME gpt.program COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_LIST_DIR}/program.py)
+  set_tests_properties(gpt.program PROPERTIES LABELS cpu
+                       ENVIRONMENT "RETAPE_GPT=$<TARGET_FILE:retape-gpt>;RETAPE_LAUNCHER=${RETAPE_TEST_LAUNCHER}")
+endif()
+
+if(RETAPE_REFERENCE_PYTHON)
+  add_executable(dump-training reference/dump_training.cpp)
+  target_include_directories(dump-training PRIVATE ${PROJECT_SOURCE_DIR}/examples)
+  target_link_libraries(dump-training PRIVATE retape)
+  add_test(NAME reference.training COMMAND ${RETAPE_REFERENCE_PYTHON} -B
+           ${CMAKE_CURRENT_SOURCE_DIR}/reference/check_training.py $<TARGET_FILE:dump-training>)
+  set_tests_properties(reference.training PROPERTIES LABELS reference
+                       ENVIRONMENT PYTHONPATH=${PROJECT_SOURCE_DIR}/compare/peers)
+endif()

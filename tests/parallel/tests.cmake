@@ -1,0 +1,7 @@
+if(NOT RETAPE_TEST_LAUNCHER)
+  return()
+endif()
+foreach(ranks 2 3)
+  add_test(NAME parallel.${ranks}-ranks COMMAND ${RETAPE_TEST_LAUNCHER} ${ranks} $<TARGET_FILE:test-parallel>)
+  set_tests_properties(parallel.${ranks}-ranks PROPERTIES LABELS cpu TIMEOUT 300)
+endforeach()
