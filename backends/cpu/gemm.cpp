@@ -6,7 +6,6 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "retape/backends/cpu/gemm.cpp"
-#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 
 #include <retape/backends/cpu/simd-inl.hpp>
@@ -15,62 +14,59 @@ HWY_BEFORE_NAMESPACE();
 namespace retape::detail::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int kStreams = 4;  // rows of b that are read side by side
+// Rows of b that are read side by side. They lie far apart, so that each is one long run for the hardware prefetcher.
+constexpr int kStreams = 8;
 
-/// c[j] += a . b[j] for kStreams rows of b, of which the first `count` exist.
+/// c[j] += a . b[j], for those of j = 0, gap, 2 gap, ... that are below `count`.
 template <class T>
-void add_dots(float* c, const float* a, const T* b, std::int64_t stride, std::int64_t k, std::int64_t count) {
+void add_dots(float* c, const float* a, const T* b, std::int64_t stride, std::int64_t k, std::int64_t gap,
+              std::int64_t count) {
   std::array<const T*, kStreams> rows{};
   std::array<Vec<float>, kStreams> totals;
-  for (int j = 0; j < kStreams; ++j) {
-    rows[j] = b + std::min<std::int64_t>(j, count - 1) * stride;
-    totals[j] = splat(0.0F);
+#pragma GCC unroll 8
+  for (int s = 0; s < kStreams; ++s) {
+    rows[s] = b + (s * gap < count ? s * gap * stride : 0);
+    totals[s] = splat(0.0F);
   }
-  // The hardware stops prefetching at each page's end, so ask for the next rows here.
-  const std::int64_t ahead = count >= 2 * kStreams ? kStreams * stride : 0;
   std::int64_t p = 0;
   for (; p + kLanes<float> <= k; p += kLanes<float>) {
-#pragma GCC unroll 4
-    for (int j = 0; j < kStreams; ++j) {
-      hwy::Prefetch(rows[j] + p + ahead);
-      totals[j] = hn::MulAdd(load(a + p), load(rows[j] + p), totals[j]);
-    }
+#pragma GCC unroll 8
+    for (int s = 0; s < kStreams; ++s) totals[s] = hn::MulAdd(load(a + p), load(rows[s] + p), totals[s]);
   }
-#pragma GCC unroll 4
-  for (int j = 0; j < kStreams; ++j) {
-    if (p < k) totals[j] = hn::MulAdd(load(a + p, k - p), load(rows[j] + p, k - p), totals[j]);
-    if (j < count) c[j] += sum_lanes(totals[j]);
+#pragma GCC unroll 8
+  for (int s = 0; s < kStreams; ++s) {
+    if (p < k) totals[s] = hn::MulAdd(load(a + p, k - p), load(rows[s] + p, k - p), totals[s]);
+    if (s * gap < count) c[s * gap] += sum_lanes(totals[s]);
   }
 }
 
-/// c += a[j] b[j], over the first kStreams of `count` rows of b.
+/// c += a[j] b[j], over the same j.
 template <class T>
-void add_multiples(float* c, const float* a, const T* b, std::int64_t stride, std::int64_t n, std::int64_t count) {
-  const std::int64_t ahead = count >= 2 * kStreams ? kStreams * stride : 0;
+void add_multiples(float* c, const float* a, const T* b, std::int64_t stride, std::int64_t n, std::int64_t gap,
+                   std::int64_t count) {
   for (std::int64_t i = 0; i < n; i += kLanes<float>) {
     Vec<float> total = load(c + i, n - i);
-#pragma GCC unroll 4
-    for (int j = 0; j < kStreams; ++j) {
-      if (j >= count) break;
-      hwy::Prefetch(b + j * stride + i + ahead);
-      total = hn::MulAdd(splat(a[j]), load(b + j * stride + i, n - i), total);
-    }
+#pragma GCC unroll 8
+    for (int s = 0; s < kStreams; ++s)
+      if (s * gap < count) total = hn::MulAdd(splat(a[s * gap]), load(b + s * gap * stride + i, n - i), total);
     store(c + i, total, n - i);
   }
 }
 
 /// Columns [begin, end) of c += a b, reading b once, in its own dtype. a has contiguous rows.
 void stream_columns(const View& c, const View& a, const View& b, std::int64_t begin, std::int64_t end) {
-  const std::int64_t m = a.shape[1], k = a.shape[2];
+  const bool by_columns = b.strides[1] == 1;
+  const std::int64_t m = a.shape[1], k = a.shape[2], n = end - begin;
+  const std::int64_t lines = by_columns ? n : k, gap = ceil_div(lines, kStreams),
+                     stride = b.strides[by_columns ? 2 : 1];
   const auto in_type = [&]<class T>(T) HWY_ATTR {
-    const bool by_columns = b.strides[1] == 1;
-    for (std::int64_t j = by_columns ? begin : 0; j < (by_columns ? end : k); j += kStreams) {
+    for (std::int64_t j = 0; j < gap; ++j) {
+      const T* line = b.as<T>() + begin * b.strides[2] + j * stride;
       for (std::int64_t i = 0; i < m; ++i) {
-        float* out = c.as<float>() + i * c.strides[1];
+        float* out = c.as<float>() + i * c.strides[1] + begin;
         const float* row = a.as<float>() + i * a.strides[1];
-        if (by_columns) add_dots(out + j, row, b.as<T>() + j * b.strides[2], b.strides[2], k, end - j);
-        else
-          add_multiples(out + begin, row + j, b.as<T>() + j * b.strides[1] + begin, b.strides[1], end - begin, k - j);
+        if (by_columns) add_dots(out + j, row, line, stride, k, gap, lines - j);
+        else add_multiples(out, row + j, line, stride, n, gap, lines - j);
       }
     }
   };

@@ -127,19 +127,28 @@ TEST_CASE("inputs and gradients may have a stride of 0", "[device]") {
   });
 }
 
-TEST_CASE("a second pass adds to the gradients, and each can be had alone", "[device]") {
+TEST_CASE("a second pass adds to the gradients", "[device]") {
   for_each_case([](const Case& entry) {
-    const Tensors inputs = inputs_of(entry, f32, device());
-    Tensors once = evaluate(entry.function, inputs).gradients, twice = once;
-    for (std::size_t i = 0; i < once.size(); ++i) {
-      if (!once[i].defined()) continue;
-      once[i] = once[i].clone();
-      twice[i] = once[i] * 2;
-      const Tensors only_one = changed(inputs, &Tensor::clone);
-      for (std::size_t j = 0; j < inputs.size(); ++j) only_one[j].requires_grad_(i == j);
-      check_same({evaluate(entry.function, only_one).gradients[i]}, {once[i]}, tolerance_of(f32));
+    for (const DType dtype : {f32, bf16}) {
+      INFO("dtype: " << dtype);
+      const Tensors inputs = inputs_of(entry, dtype, device());
+      Tensors twice = evaluate(entry.function, inputs).gradients;
+      for (Tensor& gradient : twice)
+        if (gradient.defined()) gradient = gradient * 2;
+      check_same(evaluate(entry.function, inputs).gradients, twice, tolerance_of(dtype));
     }
-    check_same(evaluate(entry.function, inputs).gradients, twice, tolerance_of(f32));
+  });
+}
+
+TEST_CASE("each gradient can be had alone", "[device]") {
+  for_each_case([](const Case& entry) {
+    const Tensors together = evaluate(entry.function, inputs_of(entry, f32, device())).gradients;
+    for (std::size_t i = 0; i < together.size(); ++i) {
+      if (!together[i].defined()) continue;
+      const Tensors inputs = inputs_of(entry, f32, device());
+      for (std::size_t j = 0; j < inputs.size(); ++j) inputs[j].requires_grad_(i == j);
+      check_same({evaluate(entry.function, inputs).gradients[i]}, {together[i]}, tolerance_of(f32));
+    }
   });
 }
 

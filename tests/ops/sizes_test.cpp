@@ -67,7 +67,8 @@ TEST_CASE("products of every shape and layout", "[device]") {
                                                {1, 1, 40},
                                                {40, 1, 9},
                                                {9, 40, 1},
-                                               {33, 47, 50}}) {
+                                               {33, 47, 50},
+                                               {2, 301, 130}}) {
     const std::int64_t m = sizes[0], n = sizes[1], k = sizes[2];
     const Tensor a = small_integers({m, k}), b = small_integers({k, n}), bias = small_integers({n});
     const Tensor expected = sum(a.unsqueeze(2) * b, 1);

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 #include <retape/autograd/record.hpp>
+#include <retape/autograd/tape.hpp>
 #include <retape/core/modes.hpp>
 #include <retape/core/raw.hpp>
 #include <retape/ops/ops.hpp>
@@ -186,6 +187,15 @@ TEST_CASE("the gradient of a fused QKV buffer passes back through its views with
   loss.backward();
   CHECK(arrived == whole.data<float>());
   CHECK(identical(x.grad(), whole));
+}
+
+TEST_CASE("gradients of a split that only seem to lie side by side are copied", "[device]") {
+  const Tensor one = randn({4, 2}, on_device()), other = randn({4, 2}, on_device()), top = one.slice(0, 0, 2);
+  for (const Tensor& bottom : {other.slice(0, 2, 4), one.slice(0, 2, 4).transpose(0, 1), one.slice(0, 1, 3)}) {
+    const Tensor x = zeros({4, 2}, on_device()).requires_grad_();
+    backward(x.split({2, 2}, 0), {top, bottom});
+    CHECK(identical(x.grad(), cat({top, bottom})));
+  }
 }
 
 TEST_CASE("rows that lie 2^30 elements apart", "[device][large]") {
