@@ -30,8 +30,8 @@ struct Windows {
 
 /// Whether a value replaces the largest so far. NaN does, and then stays.
 template <class A>
-constexpr bool beats(A value, A largest) {
-  return static_cast<bool>(static_cast<int>(value > largest) | static_cast<int>(value != value));  // no branch
+RETAPE_HOST_DEVICE bool beats(A value, A largest) {
+  return static_cast<bool>(static_cast<int>(value > largest) | static_cast<int>(std::isnan(value)));  // no branch
 }
 
 /// With d = x - pivot: the sums of d and d^2 in forward, and of dy and dy d in backward.
