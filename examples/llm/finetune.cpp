@@ -10,17 +10,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void check_output(const fs::path& model, const FinetuneOptions& options) {
-  const fs::path out = options.out;
-  if (fs::exists(out) && !fs::is_directory(out)) throw rt::FileError(options.out + " is not a folder");
-  if (fs::exists(out) && fs::equivalent(out, model)) throw rt::FileError("--out must not be the model's own folder");
-  for (const char* name : {"config.json", "model.safetensors"}) {
-    if (fs::exists(out / name) && !options.overwrite) {
-      throw rt::FileError(options.out + " already holds a model; choose another folder, or add --overwrite");
-    }
-  }
-}
-
 struct Text {
   Tensor train, held_out;
 };
@@ -121,7 +110,7 @@ std::int64_t train(LanguageModel& model, const Tensor& tokens, const FinetuneOpt
 void finetune(const CommonOptions& common, FinetuneOptions options) {
   const rt::Device device = examples::choose_device(common.device);
   const Folder folder(common.model);
-  check_output(common.model, options);
+  folder.check_output(options.out, options.overwrite);
   const Text text = read_tokens(folder.tokenizer(), options.text);
   const rt::DType usual = device.is_gpu() ? rt::bf16 : rt::f32;
   const auto model = folder.load({common.dtype.empty() ? usual : rt::parse_dtype(common.dtype), device});

@@ -2,11 +2,18 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <array>
+
 namespace llm {
 namespace {
 
 namespace fs = std::filesystem;
 namespace io = rt::io;
+
+constexpr std::array kCompanionFiles{
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
+    "merges.txt",     "chat_template.jinja",   "generation_config.json"};
 
 const fs::path& existing_folder(const fs::path& path) {
   if (fs::is_directory(path)) return path;
@@ -98,6 +105,17 @@ std::unique_ptr<LanguageModel> Folder::load(const rt::TensorOptions& options) co
   return model;
 }
 
+void Folder::check_output(const fs::path& out, bool overwrite) const {
+  if (!fs::exists(out)) return;
+  if (!fs::is_directory(out)) throw rt::FileError(out.string() + " is not a folder");
+  if (fs::equivalent(out, path_)) throw rt::FileError("--out must not be the model's own folder");
+  const auto holds = [&](const char* name) { return fs::exists(out / name); };
+  if (!overwrite &&
+      (holds("config.json") || holds("model.safetensors") || std::ranges::any_of(kCompanionFiles, holds))) {
+    throw rt::FileError(out.string() + " already holds a model's files; choose another folder, or add --overwrite");
+  }
+}
+
 void Folder::save(LanguageModel& model, const fs::path& out) const {
   const rt::NoGrad no_grad;
   io::TensorMap weights;
@@ -111,16 +129,21 @@ void Folder::save(LanguageModel& model, const fs::path& out) const {
     dtype = weight.dtype();
   }
   for (auto& [name, weight] : weights) weight = weight.to(dtype);
-  io::write_safetensors(out / "model.safetensors", weights, {{"format", "pt"}});
+  // A link, as in Hugging Face's cache, is replaced: writing through it would change another model.
+  const auto target = [&](const char* name) {
+    if (fs::is_symlink(out / name)) fs::remove(out / name);
+    return out / name;
+  };
+  io::write_safetensors(target("model.safetensors"), weights, {{"format", "pt"}});
 
-  for (const char* name : {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-                           "vocab.json", "merges.txt", "chat_template.jinja", "generation_config.json"}) {
-    if (fs::exists(path_ / name)) io::write_file(out / name, io::read_text(path_ / name));
+  for (const char* name : kCompanionFiles) {
+    if (fs::exists(path_ / name)) io::write_file(target(name), io::read_text(path_ / name));
+    else fs::remove(out / name);  // an overwritten model's settings must not apply to this one
   }
   nlohmann::json config = config_.json();
   // Versions 4 and 5 of transformers each have their own key.
   config["dtype"] = config["torch_dtype"] = dtype == rt::bf16 ? "bfloat16" : dtype == rt::f16 ? "float16" : "float32";
-  io::write_file(out / "config.json", config.dump(2) + '\n');
+  io::write_file(target("config.json"), config.dump(2) + '\n');
 }
 
 }  // namespace llm

@@ -21,6 +21,8 @@ class Folder {
   std::vector<std::int64_t> end_tokens() const;
   /// In eval mode.
   std::unique_ptr<LanguageModel> load(const rt::TensorOptions& options) const;
+  /// Throws if saving there would replace this model or, unless that is allowed, the files of another.
+  void check_output(const std::filesystem::path& out, bool overwrite) const;
   /// Writes a folder like this one that holds the model's weights, with any adapters merged into them.
   void save(LanguageModel& model, const std::filesystem::path& out) const;
 

@@ -24,9 +24,13 @@ SOURCES = "".join(path.read_text() for path in sorted((Path(__file__).parents[2]
 PROMPT = "The meaning of life, in 2 words, is"
 MULTILINGUAL = (
     "Grüße aus Köln! Ça va très bien. Привет, мир. 你好，世界。こんにちは、안녕하세요 مرحبا שלום नमस्ते สวัสดี "
-    "👩‍👩‍👧 x²½ ٣٤ Ⅷ e\u0301 I'm I'M we'LL  3.14159 in 2024,a  1\t\n\n\n  <|endoftext|><|im_start|> \u180e\u00a0\u3000\x04"
+    "👩‍👩‍👧 x²½ ٣٤ Ⅷ e\u0301 I'm I'M we'LL  3.14159 in 2024,a  1"
+    "\t\n\n\n  <|endoftext|><|im_start|> \u180e\u00a0\u3000\x04"
 )
-LLAMA3_SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+LLAMA3_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 VOCABULARY = 400
 SMALL = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.1}
 GPT2 = {**SMALL, "model_type": "gpt2", "n_embd": 48, "n_head": 3, "n_layer": 2, "n_positions": 80}
@@ -242,6 +246,12 @@ class RandomModels(Case):
         self.refused("--overwrite", *command, other)
         self.refused("own folder", *command, folder, "--overwrite")
         self.refused("too short", *command, self.scratch / "new")
+
+        original = (folder / "model.safetensors").read_bytes()
+        (self.scratch / "tuned").mkdir()
+        (self.scratch / "tuned" / "model.safetensors").symlink_to(folder / "model.safetensors")
+        self.check_finetuning(folder, "--steps", 5, "--lr", 3e-3, "--dtype", "f32")
+        self.assertTrue((folder / "model.safetensors").read_bytes() == original)
 
 
 class PublishedModels(Case):
