@@ -101,10 +101,14 @@ struct Inputs {
                .key_offsets = index_list(t.key_offsets)};
   }
 
-  Inputs in_f64() const {
+  /// In f64, and off the emulator, which would take too long.
+  Inputs for_reference() const {
     Inputs copy = *this;
-    for (Tensor* x : {&copy.q, &copy.k, &copy.v, &copy.dout, &copy.dlse, &copy.options.bias}) {
-      if (x->defined()) *x = x->to(f64);
+    AttentionOptions& o = copy.options;
+    for (Tensor* x : {&copy.q, &copy.k, &copy.v, &copy.dout, &copy.dlse, &o.bias, &o.mask, &o.key_lengths,
+                      &o.query_start, &o.query_offsets, &o.key_offsets}) {
+      if (x->defined() && !full_suite()) *x = x->to(Device::cpu());
+      if (x->defined() && is_floating(x->dtype())) *x = x->to(f64);
     }
     return copy;
   }
@@ -126,7 +130,7 @@ struct Inputs {
 
 /// Zero where the two are the same infinity.
 Tensor difference(const Tensor& actual, const Tensor& expected) {
-  const Tensor wide = actual.to(f64);
+  const Tensor wide = actual.to(expected.device()).to(f64);
   return where(wide == expected, 0.0, wide - expected);
 }
 
@@ -160,7 +164,7 @@ double default_tolerance(DType dtype) {
 
 }  // namespace
 
-bool full_suite() { return device().is_gpu() && device().description().find("mulat") == std::string::npos; }
+bool full_suite() { return device().is_gpu() && device().description().find("emulated") == std::string::npos; }
 
 void for_each_tier(const std::function<void()>& action, bool naive) {
   using detail::Tier;
@@ -219,7 +223,7 @@ void Report::check(const Trial& trial) {
   std::array<double, kNames.size()> sizes{}, limits{};
   {
     const NaiveOps twin;
-    expected = inputs.in_f64().run(kernels);
+    expected = inputs.for_reference().run(kernels);
     const std::vector<Tensor> naive = t.against_naive ? inputs.run(kernels) : std::vector<Tensor>{};
     const double usual_size = norm(inputs.dout.to(f64)) * t.v_scale;
     for (std::size_t i = 0; i < expected.size(); ++i) {
