@@ -18,7 +18,7 @@ using namespace retape::test;
 namespace {
 
 /// x squared, as a user would write it, with `slope` in place of the right factor of 2.
-Tensor square(const Tensor& x, double slope = 2) {
+Tensor squared(const Tensor& x, double slope = 2) {
   Tensor y = x.detach() * x.detach();
   record("square", {x}, {y}, {x}, [slope](Backward& step) { step.give(0, step.grad() * step.saved(0) * slope); });
   return y;
@@ -116,9 +116,9 @@ TEST_CASE("a user's op is checked like a built-in one") {
       return y;
     };
   };
-  CHECK(check([](const Tensor& in) { return square(in); }) == "nothing was thrown");
-  CHECK_THAT(check([](const Tensor& in) { return square(in, 2.001); }), contains("element 0 of input 0"));
-  CHECK_THAT(check([](const Tensor& in) { return square(in, NAN); }), contains("nan"));
+  CHECK(check([](const Tensor& in) { return squared(in); }) == "nothing was thrown");
+  CHECK_THAT(check([](const Tensor& in) { return squared(in, 2.001); }), contains("element 0 of input 0"));
+  CHECK_THAT(check([](const Tensor& in) { return squared(in, NAN); }), contains("nan"));
   CHECK_THAT(check([](const Tensor& in) { return in.detach(); }), contains("the tape gives 0"));
   CHECK_THAT(check(with_backward([](Backward&) {})), contains("mine backward: input 0 needs a gradient"));
   CHECK_THAT(check(with_backward([](Backward& step) { step.give(0, sum(step.grad())); })),
@@ -127,7 +127,7 @@ TEST_CASE("a user's op is checked like a built-in one") {
 }
 
 TEST_CASE("a tape prints its records and counts what they save") {
-  const Tensor y = square(exp(leaf({1, 2}, {2})));
+  const Tensor y = squared(exp(leaf({1, 2}, {2})));
   std::ostringstream text;
   text << Tape(y);
   CHECK(text.str() == "%0 = exp(leaf [2]) -> f32[2]  saves f32[2]\n%1 = square(%0) -> f32[2]  saves f32[2]\n");
@@ -190,7 +190,7 @@ TEST_CASE("recomputation saves memory and changes neither gradients nor later dr
 TEST_CASE("recomputation reaches parameters behind a constant input, and notices a write to them", "[device]") {
   const Tensor weight = leaf({2}, {1});
   const Tensor bias = leaf({1}, {1});
-  const auto block = [&](const Tensor& in) { return square(in * weight + bias); };
+  const auto block = [&](const Tensor& in) { return squared(in * weight + bias); };
   recompute(block, make({3}, {1})).backward();
   CHECK(close(weight.grad(), {42}));
   for (const Tensor& parameter : {weight, bias}) {
