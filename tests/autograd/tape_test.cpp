@@ -5,6 +5,7 @@
 #include <retape/autograd/record.hpp>
 #include <retape/autograd/tape.hpp>
 #include <retape/core/allocator.hpp>
+#include <retape/core/modes.hpp>
 #include <retape/core/random.hpp>
 #include <retape/ops/ops.hpp>
 #include <sstream>
