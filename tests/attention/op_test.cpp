@@ -3,7 +3,9 @@
 #include <cmath>
 #include <retape/autograd/record.hpp>
 #include <retape/autograd/tape.hpp>
+#include <retape/core/capture.hpp>
 #include <retape/core/modes.hpp>
+#include <retape/core/random.hpp>
 #include <retape/ops/ops.hpp>
 
 #include "attention/harness.hpp"
@@ -106,6 +108,34 @@ TEST_CASE("attention's memory is linear in the length", "[device]") {
   };
   CHECK(peak_in_sixteenths([&] { attention(q, k, v); }) <= 16.5);
   CHECK(peak_in_sixteenths([&] { attention(q, k, v).backward(dout); }) <= 80.8);
+}
+
+TEST_CASE("attention reads batch items, heads and rows that lie 2^30 elements apart", "[gpu][large]") {
+  const Tensor rows = empty({5, std::int64_t{1} << 30}, {bf16, device()}).slice(1, 0, 64);
+  rows.copy_(randn({5, 64}) / 4);
+  for (const Tensor& x :
+       {rows.unsqueeze(1).unsqueeze(1), rows.unsqueeze(1).unsqueeze(0), rows.unsqueeze(0).unsqueeze(0)}) {
+    for_each_tier([&] {
+      const Tensor copy = x.contiguous();
+      const Outcome far = differentiate(x, x, x, {}, x), near = differentiate(copy, copy, copy, {}, copy);
+      INFO(far.kernels << ' ' << x.shape());
+      CHECK(relative_error(cat({far.out, far.dq, far.dk, far.dv}), cat({near.out, near.dq, near.dk, near.dv})) < 1e-2);
+    });
+  }
+}
+
+TEST_CASE("a captured attention follows its index tensors and drops anew on each replay", "[device]") {
+  const Tensor q = randn({1, 2, 1, 64}, {bf16, device()}), cache = randn({1, 1, 300, 64}, q.options());
+  const auto step = [&](const Tensor& start) {
+    return attention(q, cache, cache, {.causal = true, .dropout = 0.25, .query_start = start});
+  };
+  auto captured = capture(device(), step);
+  for (const std::int64_t start : {0, 7, 299, 130}) {
+    const RandomState before = random_state();
+    const Tensor replayed = captured(index_list({start}));
+    set_random_state(before);
+    CHECK(close(replayed, step(index_list({start}))));
+  }
 }
 
 TEST_CASE("attention's backward notices a write to an index tensor", "[device]") {
