@@ -4,7 +4,7 @@
 # A need is PACKAGE=PROOF: Debian's and Ubuntu's name for it, then a command, a <header> or a /path that shows that it
 # is there, however it was installed.
 BUILD_NEEDS=(
-  "g++=${CXX:-g++}" cmake=cmake make=make
+  "g++=${CXX:-g++}" cmake=cmake "make=$(command -v ninja || echo make)"
   "libfmt-dev=<fmt/core.h>" "libspdlog-dev=<spdlog/spdlog.h>" "nlohmann-json3-dev=<nlohmann/json.hpp>"
   "libcli11-dev=<CLI/CLI.hpp>" "libhwy-dev=<hwy/highway.h>" "libdnnl-dev=<oneapi/dnnl/dnnl.h>"
   "libpcre2-dev=<pcre2.h>" "zlib1g-dev=<zlib.h>"
@@ -20,7 +20,7 @@ has_header() {
   local prefixes prefix
   IFS=: read -ra prefixes <<<"${CMAKE_PREFIX_PATH:-}:/usr/local:/usr"
   for prefix in "${prefixes[@]}"; do [[ -n $prefix && -e $prefix/include/$1 ]] && return; done
-  return 1
+  "${CXX:-g++}" -E -x c++ - <<<"#include <$1>" &>/dev/null
 }
 
 # Installs the needs that are not met, or lists them and exits.
