@@ -4,7 +4,7 @@
 option(RETAPE_EMULATOR "Also run the device tests on an emulated GPU" OFF)
 
 function(retape_add_emulator target width)
-  add_library(${target} MODULE EXCLUDE_FROM_ALL emulator/machine.cpp emulator/runtime.cpp ${ARGN})
+  add_library(${target} MODULE EXCLUDE_FROM_ALL ${ARGN})
   target_include_directories(${target} BEFORE PRIVATE ${PROJECT_SOURCE_DIR}/tests/emulator ${PROJECT_SOURCE_DIR}/tests)
   target_link_libraries(${target} PRIVATE retape fmt::fmt)
   target_compile_definitions(${target} PRIVATE RETAPE_EMULATED_WARP_SIZE=${width}
@@ -21,11 +21,29 @@ function(retape_add_emulator target width)
   target_link_options(${target} PRIVATE ${alignment})
 endfunction()
 
+# Checks the emulator: the reductions, built with one fault planted in warp.hpp, must fail their test.
+function(retape_plant_fault name right wrong)
+  set(header ${PROJECT_SOURCE_DIR}/backends/gpu/warp.hpp)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${header})
+  file(READ ${header} text)
+  string(REPLACE "${right}" "${wrong}" text "${text}")
+  file(CONFIGURE OUTPUT ${name}/retape/backends/gpu/warp.hpp CONTENT "@text@" @ONLY)
+  retape_add_emulator(${name} 64 ${PROJECT_SOURCE_DIR}/backends/gpu/primitives/reduce.cu
+                      "$<FILTER:$<TARGET_OBJECTS:emulator64>,EXCLUDE,/reduce\\.cu>")
+  target_include_directories(${name} BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name})
+  set_target_properties(${name} PROPERTIES EXCLUDE_FROM_ALL OFF)
+  add_dependencies(${name} emulator64)
+  add_test(NAME ${name} COMMAND test-gpu "reductions agree*" --abort)
+  set_tests_properties(${name} PROPERTIES LABELS emulator ENVIRONMENT RETAPE_TEST_DEVICE=${name}
+                                          PASS_REGULAR_EXPRESSION "FAILED")
+endfunction()
+
 set(kernels ${RETAPE_GPU_PORTABLE_SOURCES} ${RETAPE_GPU_MFMA_SOURCES})
 list(FILTER kernels INCLUDE REGEX "\\.cu$")
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
-retape_add_emulator(emulator32 32 ${RETAPE_GPU_PORTABLE_SOURCES})
-retape_add_emulator(emulator64 64 ${RETAPE_GPU_PORTABLE_SOURCES} ${RETAPE_GPU_MFMA_SOURCES})
+set(machine emulator/machine.cpp emulator/runtime.cpp)
+retape_add_emulator(emulator32 32 ${machine} ${RETAPE_GPU_PORTABLE_SOURCES})
+retape_add_emulator(emulator64 64 ${machine} ${RETAPE_GPU_PORTABLE_SOURCES} ${RETAPE_GPU_MFMA_SOURCES})
 
 if(RETAPE_EMULATOR)
   foreach(emulator emulator32 emulator64)
@@ -35,4 +53,6 @@ if(RETAPE_EMULATOR)
       set_tests_properties(${folder}.${emulator} PROPERTIES LABELS emulator ENVIRONMENT RETAPE_TEST_DEVICE=${emulator})
     endforeach()
   endforeach()
+  retape_plant_fault(planted-warp-width "mask = kWarpSize / 2" "mask = 16")
+  retape_plant_fault(planted-missing-barrier "= value;\n  __syncthreads();" "= value;")
 endif()
