@@ -63,6 +63,7 @@ T* dynamic_shared() {
 }
 
 inline void await_previous_kernel() {}
+inline unsigned fresh_thread_index() { return threadIdx.x; }
 
 inline void copy_async(void* shared, const void* global) {
   struct alignas(16) Bytes {

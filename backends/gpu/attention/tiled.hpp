@@ -65,34 +65,98 @@ struct Head {
            (s.first_key + j) * x.strides[3];
   }
 
-  constexpr bool reaches(std::int64_t i, std::int64_t j) const {
-    return i < s.queries && j < s.keys && j >= i + s.low && j <= i + s.high;
-  }
-  /// From the dot product; -inf if the key is hidden.
-  __device__ __forceinline__ float score(float dot, std::int64_t i, std::int64_t j) const {
-    const AttentionArgs& args = job.args;
-    if (!reaches(i, j) || (args.mask && !args.mask.as<bool>()[pair_place(args.mask, i, j)])) return -kInfinity;
-    const float bias = args.bias ? elements(args.bias).load<float>(pair_place(args.bias, i, j)) : 0.0F;
-    return fmaf(dot, static_cast<float>(args.scale), bias);
-  }
-  /// What dropout multiplies a probability by.
-  __device__ __forceinline__ float dropout(std::int64_t i, std::int64_t j) const {
-    const AttentionDropout& rule = job.args.dropout;
-    if (rule.query_words == nullptr || !reaches(i, j)) return 1;
-    return rule.keeps(rule.query_words[query_place(i)], rule.key_words[key_place(j)]) ? static_cast<float>(rule.scale)
-                                                                                      : 0;
-  }
-  /// In backward.
-  __device__ __forceinline__ float probability(float dot, std::int64_t i, std::int64_t j) const {
-    const float value = score(dot, i, j);
-    if (value == -kInfinity) return 0;
-    const float shift = job.args.shift ? job.args.shift.as<float>()[query_place(i)] : 0.0F;
-    return fast_exp2((value - shift - job.args.lse.as<float>()[query_place(i)]) * kLog2E);
-  }
-
   // The keys that a tile of queries can see.
   constexpr std::int64_t keys_begin(std::int64_t first) const { return std::max<std::int64_t>(first + s.low, 0); }
   constexpr std::int64_t keys_end(std::int64_t first) const { return std::min(first + kTileSide + s.high, s.keys); }
+};
+
+/// A tile of scores. Queries run down it, or if it is transposed, across.
+template <bool kTransposed>
+struct Pairs {
+  const Head& head;
+  std::int64_t first_query, first_key;
+
+  /// Of this thread's element (i, j), the one that counts queries.
+  __device__ __forceinline__ static int query_of(int i, int j) { return kTransposed ? j : i; }
+  // Where this thread's n-th query and key lie in the tile.
+  __device__ __forceinline__ static int query(int n) { return kTransposed ? Scores::column(n) : Scores::row(n); }
+  __device__ __forceinline__ static int key(int n) { return kTransposed ? Scores::row(n) : Scores::column(n); }
+  __device__ __forceinline__ static int nearby(std::int64_t distance) {
+    return static_cast<int>(std::min<std::int64_t>(std::max<std::int64_t>(distance, -kTileSide), +kTileSide));
+  }
+
+  /// From an array with one number for each query; 0 if either is absent.
+  template <class T>
+  __device__ __forceinline__ std::array<T, 4> of_queries(const T* array) const {
+    return gather(array, head.query_place(first_query), head.s.queries - first_query, query);
+  }
+
+  /// Calls visit(element, query, key) in a rolled loop, which keeps the addresses of rare options out of registers.
+  template <class F>
+  __device__ __forceinline__ void each_slowly(Scores& tile, const F& visit) const {
+#pragma unroll 1
+    for (int n = 0; n < 16; ++n) {
+      float x = tile.at[0][0];
+      visit(x, first_query + query(query_of(n / 4, n % 4)), first_key + key(query_of(n % 4, n / 4)));
+      tile.each([&](float& element, int i, int j) { element = i + j < 6 ? tile.at[i + j / 3][(j + 1) % 4] : x; });
+    }
+  }
+
+  /// Turns dot products into scores, which are -inf for hidden keys.
+  __device__ __forceinline__ void score(Scores& tile) const {
+    const AttentionArgs& args = head.job.args;
+    const Sequence& s = head.s;
+    const int queries = nearby(s.queries - first_query), keys = nearby(s.keys - first_key);
+    const int low = nearby(first_query + s.low - first_key), high = nearby(first_query + s.high - first_key);
+    const auto scale = static_cast<float>(args.scale);
+    tile.each([&](float& x, int i, int j) {
+      const int q = query(query_of(i, j)), k = key(query_of(j, i));
+      x = q < queries && k < keys && k >= q + low && k <= q + high ? x * scale : -kInfinity;
+    });
+    if (!args.mask && !args.bias) return;
+    each_slowly(tile, [&](float& x, std::int64_t q, std::int64_t k) {
+      if (x == -kInfinity) return;
+      if (args.bias) x += elements(args.bias).load<float>(head.pair_place(args.bias, q, k));
+      if (args.mask && !args.mask.as<bool>()[head.pair_place(args.mask, q, k)]) x = -kInfinity;
+    });
+  }
+
+  /// Turns dot products into probabilities, in backward.
+  __device__ __forceinline__ void recall(Scores& tile) const {
+    score(tile);
+    const auto lse = of_queries(head.job.args.lse.template as<float>());
+    const auto shift = of_queries(head.job.args.shift.template as<float>());
+    tile.each([&](float& x, int i, int j) {
+      x = x == -kInfinity ? 0 : fast_exp2((x - shift[query_of(i, j)] - lse[query_of(i, j)]) * kLog2E);
+    });
+  }
+
+  __device__ __forceinline__ void drop(Scores& tile) const {
+    const AttentionDropout& rule = head.job.args.dropout;
+    if (rule.query_words == nullptr) return;
+    const auto query_words = of_queries(rule.query_words);
+    const auto key_words = gather(rule.key_words, head.key_place(first_key), head.s.keys - first_key, key);
+    const auto scale = static_cast<float>(rule.scale);
+    tile.each([&](float& x, int i, int j) {
+      x *= rule.keeps(query_words[query_of(i, j)], key_words[query_of(j, i)]) ? scale : 0;
+    });
+  }
+
+  /// Turns the gradient of the dropped probabilities into that of the scores.
+  __device__ __forceinline__ void differentiate(Scores& tile, const Scores& p, const Floats<4>& delta) const {
+    drop(tile);
+    tile.each([&](float& x, int i, int j) { x = p.at[i][j] == 0 ? 0 : p.at[i][j] * (x - delta[query_of(i, j)]); });
+  }
+
+ private:
+  template <class T>
+  __device__ __forceinline__ static std::array<T, 4> gather(const T* array, std::int64_t first, std::int64_t count,
+                                                            int (*place)(int)) {
+    std::array<T, 4> values;
+#pragma unroll
+    for (int n = 0; n < 4; ++n) values[n] = array != nullptr && place(n) < count ? array[first + place(n)] : 0;
+    return values;
+  }
 };
 
 /// Calls visit(head, first row, first column) for this block's tiles of queries or of keys.
@@ -174,11 +238,10 @@ __global__ void __launch_bounds__(kTileThreads) forward(const RETAPE_GRID_CONSTA
     Floats<Scores::kRows> peak{-kInfinity, -kInfinity, -kInfinity, -kInfinity}, sum{}, base, factor;
     for (std::int64_t key = head.keys_begin(first); key < head.keys_end(first); key += kTileSide) {
       Scores p = products.dots(head.queries<T>(args.q, first), head.keys<T>(args.k, key, head.s.keys));
+      const Pairs<false> pairs{head, first, key};
+      pairs.score(p);
       base = peak;
-      p.each([&](float& x, int i, int j) {
-        x = head.score(x, first + p.row(i), key + p.column(j));
-        base[i] = fmaxf(base[i], x);
-      });
+      p.each([&](float x, int i, int) { base[i] = fmaxf(base[i], x); });
 #pragma unroll
       for (int i = 0; i < Scores::kRows; ++i) {
         const float new_peak = warp_reduce(base[i], Max{}, kTileLanes);
@@ -187,11 +250,11 @@ __global__ void __launch_bounds__(kTileThreads) forward(const RETAPE_GRID_CONSTA
         sum[i] *= factor[i];
         peak[i] = new_peak;
       }
-      p.each([&](float& x, int i, int j) {
+      p.each([&](float& x, int i, int) {
         x = fast_exp2((x - base[i]) * kLog2E);
         sum[i] += x;
-        x *= head.dropout(first + p.row(i), key + p.column(j));
       });
+      pairs.drop(p);
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) out[chunk].each([&](float& x, int i, int) { x *= factor[i]; });
       products.mix(out, p, head.keys<T>(args.v, key, head.s.keys).from(0, column));
@@ -235,15 +298,16 @@ __global__ void __launch_bounds__(kTileThreads) query_gradient(const RETAPE_GRID
     Slice dq;
     for (std::int64_t key = head.keys_begin(first); key < head.keys_end(first); key += kTileSide) {
       const Matrix<T> k = head.keys<T>(args.k, key, head.s.keys);
-      const Scores dots = products.dots(head.queries<T>(args.q, first), k);
+      const Pairs<false> pairs{head, first, key};
+      Scores p = products.dots(head.queries<T>(args.q, first), k);
+      pairs.recall(p);
       Scores ds = products.dots(dout, head.keys<T>(args.v, key, head.s.keys));
-      ds.each([&](float& x, int i, int j) {
-        const std::int64_t query = first + ds.row(i), seen = key + ds.column(j);
-        const float p = head.probability(dots.at[i][j], query, seen);
-        x = p == 0 ? 0 : p * (x * head.dropout(query, seen) - delta[i]);
-        if (gradients.dbias && column == 0 && p != 0)
-          atomicAdd(gradients.dbias.as<float>() + head.pair_place(gradients.dbias, query, seen), x);
-      });
+      pairs.differentiate(ds, p, delta);
+      if (gradients.dbias && column == 0) {
+        pairs.each_slowly(ds, [&](float x, std::int64_t query, std::int64_t seen) {
+          if (x != 0) atomicAdd(gradients.dbias.as<float>() + head.pair_place(gradients.dbias, query, seen), x);
+        });
+      }
       products.mix(dq, ds, k.from(0, column));
     }
     const auto scale = static_cast<float>(args.scale);
@@ -269,14 +333,12 @@ __global__ void __launch_bounds__(kTileThreads) key_gradients(const RETAPE_GRID_
       const Head head{job, s, key_head.index * group + member};
       for (std::int64_t query = std::max<std::int64_t>(first - s.high, 0); query < end; query += kTileSide) {
         const Matrix<T> q = head.queries<T>(args.q, query), dout = head.queries<T>(job.gradients.dout, query);
+        const Pairs<true> pairs{head, query, first};
         Scores p = products.dots(of_keys(args.k, s.keys), q);
+        pairs.recall(p);
         Scores ds = products.dots(of_keys(args.v, s.keys), dout);
-        p.each([&](float& x, int i, int j) {
-          const std::int64_t key = first + p.row(i), seer = query + p.column(j);
-          const float probability = head.probability(x, seer, key), kept = head.dropout(seer, key);
-          x = probability * kept;
-          ds.at[i][j] = probability == 0 ? 0 : probability * (ds.at[i][j] * kept - job.delta[head.query_place(seer)]);
-        });
+        pairs.differentiate(ds, p, pairs.of_queries(job.delta));
+        pairs.drop(p);
         products.mix(dv, p, dout.from(0, column));
         products.mix(dk, ds, q.from(0, column));
       }

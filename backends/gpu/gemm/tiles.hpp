@@ -72,20 +72,21 @@ template <class T, int kRows, int kDepth>
 class Fetch {
  public:
   __device__ __forceinline__ explicit Fetch(const Matrix<T>& m) : along_k_(m.column_stride == 1) {
-    const std::int64_t leading = along_k_ ? m.row_stride : m.column_stride;
+    const std::int64_t leading = along_k_ ? m.row_stride : m.column_stride, step = kStep * m.row_stride;
+    const T* from = &m.at(row(0), k());
     const bool aligned = (reinterpret_cast<std::uintptr_t>(m.data) | leading * sizeof(T)) % alignof(Quad<T>) == 0;
     if (aligned && m.rows >= kRows && m.columns >= kDepth) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) quads_[i] = *reinterpret_cast<const Quad<T>*>(first(m.data, leading, i));
+      for (int i = 0; i < kCount; ++i, from += step) quads_[i] = *reinterpret_cast<const Quad<T>*>(from);
       return;
     }
     const int rows = static_cast<int>(std::min<std::int64_t>(m.rows, +kRows));
     const int depth = static_cast<int>(std::min<std::int64_t>(m.columns, +kDepth));
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
+    for (int i = 0; i < kCount; ++i, from += step) {
       const int present = row(i) < rows && k() < depth ? (along_k_ ? depth - k() : rows - row(i)) : 0;
 #pragma unroll
-      for (int e = 0; e < 4; ++e) quads_[i].at[e] = e < present ? first(m.data, leading, i)[e] : T{};
+      for (int e = 0; e < 4; ++e) quads_[i].at[e] = e < present ? from[e] : T{};
     }
   }
 
@@ -106,22 +107,17 @@ class Fetch {
   }
 
  private:
-  static constexpr int kCount = kRows * kDepth / 4 / kTileThreads;
+  static constexpr int kCount = kRows * kDepth / 4 / kTileThreads, kStep = kRows / kCount;
 
   // Where this thread's quad i starts. It runs along the axis that is contiguous in global memory.
   __device__ __forceinline__ int row(int i) const {
-    const unsigned t = threadIdx.x;
-    return (along_k_ ? t / (kDepth / 4) : t / (4 * kDepth) * 16 + t % 4 * 4) + i * (kRows / kCount);
+    return (along_k_ ? thread_ / (kDepth / 4) : thread_ / (4 * kDepth) * 16 + thread_ % 4 * 4) + i * kStep;
   }
-  __device__ __forceinline__ int k() const {
-    return along_k_ ? threadIdx.x % (kDepth / 4) * 4 : threadIdx.x / 4 % kDepth;
-  }
-  __device__ __forceinline__ const T* first(const T* data, std::int64_t leading, int i) const {
-    return data + (along_k_ ? row(i) * leading + k() : k() * leading + row(i));
-  }
+  __device__ __forceinline__ int k() const { return along_k_ ? thread_ % (kDepth / 4) * 4 : thread_ / 4 % kDepth; }
 
   Quad<T> quads_[kCount];
   bool along_k_;
+  unsigned thread_ = fresh_thread_index();
 };
 
 /// Multiplies with ordinary instructions.
@@ -134,7 +130,7 @@ struct Fma {
   /// c += a b^T, over the first `depth` columns, a multiple of 16.
   template <int kScale, class Operand>
   __device__ __forceinline__ static void multiply(Tile<Value, kScale>& c, Operand& a, Operand& b, int depth) {
-#pragma unroll 2
+#pragma unroll kScale
     for (int k = 0; k < depth; k += 4) {
       Quad<Value> left[4 * kScale];
 #pragma unroll
