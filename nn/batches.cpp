@@ -1,7 +1,9 @@
 #include <algorithm>
 #include <retape/core/check.hpp>
 #include <retape/core/kernels/philox.hpp>
+#include <retape/core/random.hpp>
 #include <retape/nn/batches.hpp>
+#include <retape/nn/process_group.hpp>
 #include <retape/ops/creation.hpp>
 
 namespace retape::nn {
@@ -17,6 +19,9 @@ std::vector<Tensor> batch_indices(std::int64_t count, const BatchOptions& option
   const detail::OpScope scope("batch_indices");
   check_at_least("count", count, 0);
   check_at_least("batch_size", options.batch_size, 1);
+  // All ranks shuffle alike, so that they can split each batch.
+  std::uint64_t& seed = detail::generator().seed;
+  const detail::ScopedValue shared_seed(seed, seed ^ detail::seed_mask());
   const Tensor order = options.shuffle ? randperm(count) : arange(count);
   std::vector<Tensor> batches;
   for (std::int64_t begin = 0; begin < count;) {

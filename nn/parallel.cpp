@@ -126,9 +126,9 @@ class DataParallel::Buckets {
       if (!bucket.on_host.is(bucket.values)) detail::raw_copy(bucket.values, bucket.on_host);
     }
     for (Member& member : members_) {
-      // Otherwise one rank's optimizer could pass over a parameter that another's updates.
-      if (!detail::grad_arrived(member.parameter))
-        fail<AutogradError>("{} got no gradient on rank {}; every rank must use every parameter that is not frozen",
+      // The optimizer could not tell, since averaging writes to every gradient.
+      if (member.times_ready == 0)
+        fail<AutogradError>("{} got no gradient on rank {}; the loss must use every parameter that is not frozen",
                             member.parameter.name, group_.rank());
       member.times_expected = member.times_ready;
     }

@@ -9,11 +9,10 @@
 #include <atomic>
 #include <cerrno>
 #include <csignal>
-#include <cstdio>
-#include <fstream>
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <retape/core/error.hpp>
+#include <retape/io/file.hpp>
 #include <system_error>
 
 namespace examples {
@@ -71,22 +70,9 @@ void check_writable(const fs::path& path) {
   if (access(target.c_str(), W_OK) != 0) fail_to_write(path, errno);
 }
 
-void write_file(const fs::path& path, std::string_view text) {
-  // Renaming would replace a link, a pipe or /dev/stdout instead of writing to it.
-  const fs::file_status status = fs::symlink_status(path);
-  const bool in_place = fs::exists(status) && !fs::is_regular_file(status);
-  const fs::path draft = in_place ? path : fs::path(fmt::format("{}.{}.tmp", path.string(), getpid()));
-  std::ofstream file(draft, std::ios::binary);
-  file << text;
-  file.close();
-  if (file && (in_place || std::rename(draft.c_str(), path.c_str()) == 0)) return;
-  const int cause = errno;
-  if (!in_place) unlink(draft.c_str());
-  fail_to_write(path, cause);
-}
-
 void write_json(const fs::path& path, const nlohmann::json& value) {
-  if (!path.empty()) write_file(path, value.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + '\n');
+  if (!path.empty())
+    retape::io::write_file(path, value.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + '\n');
 }
 
 Progress::~Progress() { erase_progress(); }

@@ -31,8 +31,6 @@ retape::Device choose_device(const std::string& name);
 
 /// Throws if the file could not be written, so that a long run does not find out at its end. An empty path passes.
 void check_writable(const std::filesystem::path& path);
-/// Replaces the file in one step, or leaves it as it was and throws.
-void write_file(const std::filesystem::path& path, std::string_view text);
 /// Does nothing for an empty path.
 void write_json(const std::filesystem::path& path, const nlohmann::json& value);
 

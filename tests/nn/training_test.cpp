@@ -109,7 +109,7 @@ TEST_CASE("a failed load names the file and the cause, and changes nothing", "[d
   check("not a checkpoint", [](Tensors, Metadata metadata) { metadata.clear(); });
 }
 
-TEST_CASE("whichever allocation of a step fails, nothing leaks and a retry equals a clean run", "[device]") {
+TEST_CASE("whichever allocation of a step fails, nothing leaks and a retry equals a clean run", "[device][large]") {
   const Deterministic deterministic;
   const int good_steps = GENERATE(0, 1);  // the first step also allocates gradients and moments
   const nn::StateDict expected = weights_after(good_steps + 1, bf16);
@@ -144,7 +144,7 @@ TEST_CASE("memory is flat over 10,000 steps", "[device][large]") {
   CHECK(device().memory().system_allocations == before.system_allocations);
 }
 
-TEST_CASE("threads that train separate models do not disturb each other", "[device]") {
+TEST_CASE("threads that train separate models do not disturb each other", "[device][large]") {
   std::array<nn::StateDict, 3> results;
   {
     std::vector<std::jthread> threads;

@@ -74,6 +74,7 @@ TEST_CASE("ranks draw different numbers, also after a checkpoint, and 16-bit gra
   CHECK(same_on_all_ranks(drawn) == (nn::ranks::count() == 1));
   nn::load_checkpoint(file.path, run.model, run.optimizer);
   CHECK(identical(rand({8}), drawn));
+  CHECK(same_on_all_ranks(cat(nn::batch_indices(100, {.batch_size = 10}))));
 
   Tensor total = zeros({}, run.model.options());
   for (const Tensor& parameter : run.model.parameters()) total = total + sum(parameter);
