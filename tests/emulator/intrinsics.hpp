@@ -77,7 +77,7 @@ void await_copies() {}
 
 inline void sync_warp() { emulator::exchange_in_warp({}); }
 inline std::uint32_t shuffle_word(std::uint32_t x, int lane) {
-  return emulator::exchange_in_warp({x})[lane & (kWarpSize - 1)][0];
+  return emulator::exchange_in_warp({x})[lane & (kWarpSize - 1)].word;
 }
 inline std::uint32_t shuffle_word_xor(std::uint32_t x, int mask) {
   return shuffle_word(x, static_cast<int>(threadIdx.x) ^ mask);
@@ -85,7 +85,7 @@ inline std::uint32_t shuffle_word_xor(std::uint32_t x, int mask) {
 inline std::uint64_t ballot(bool vote) {
   const emulator::Offer* votes = emulator::exchange_in_warp({vote ? 1U : 0U});
   std::uint64_t bits = 0;
-  for (int lane = 0; lane < kWarpSize; ++lane) bits |= votes[lane][0] << lane;
+  for (int lane = 0; lane < kWarpSize; ++lane) bits |= std::uint64_t{votes[lane].word} << lane;
   return bits;
 }
 
@@ -102,20 +102,14 @@ inline float fast_reciprocal(float x) { return 1 / x; }
 inline float fast_rsqrt(float x) { return 1 / std::sqrt(x); }
 inline float fast_tanh(float x) { return std::tanh(x); }
 
-/// V_MFMA_F32_16X16X16: element e of lane l is A[l % 16][4 (l / 16) + e], B[4 (l / 16) + e][l % 16], and
-/// C[4 (l / 16) + e][l % 16].
 template <class T>
 [[gnu::noinline]] std::array<float, 4> mfma(std::uint64_t a, std::uint64_t b, std::array<float, 4> c) {
-  const unsigned lane = threadIdx.x % kWarpSize;
-  const emulator::Offer* lanes = emulator::exchange_in_warp({a, b});
-  const auto element = [&](int operand, unsigned outer, unsigned k) {
-    return to_float(std::bit_cast<T>(static_cast<std::uint16_t>(lanes[k / 4 * 16 + outer][operand] >> (k % 4 * 16))));
-  };
-  for (unsigned k = 0; k < 16; ++k) {
-    const float right = element(1, lane % 16, k);
-    for (unsigned e = 0; e < 4; ++e) c[e] += element(0, lane / 16 * 4 + e, k) * right;
+  emulator::Offer mine{};
+  for (unsigned e = 0; e < 4; ++e) {
+    mine.a[e] = to_float(std::bit_cast<T>(static_cast<std::uint16_t>(a >> (16 * e))));
+    mine.b[e] = to_float(std::bit_cast<T>(static_cast<std::uint16_t>(b >> (16 * e))));
   }
-  return c;
+  return emulator::multiply_in_wave(mine, c);
 }
 
 }  // namespace retape::detail::gpu

@@ -125,12 +125,25 @@ const char* run_block(unsigned threads, std::size_t shared_bytes) {
 
 void wait_for_block() { yield(State::at_barrier); }
 
-const Offer* exchange_in_warp(Offer offer) {
+const Offer* exchange_in_warp(const Offer& offer) {
   const unsigned thread = registers.thread.x;
   auto& offers = machine().offers[machine().fibres[thread].exchanges++ % 2];
   offers[thread] = offer;
   yield(State::at_exchange);
   return &offers[thread - thread % kWarpSize];
+}
+
+std::array<float, 4> multiply_in_wave(const Offer& operands, std::array<float, 4> c) {
+  const unsigned lane = registers.thread.x % kWarpSize;
+  const Offer* lanes = exchange_in_warp(operands);
+  for (unsigned group = 0; group < 64; group += 16) {
+    const std::array<float, 4>& column = lanes[group + lane % 16].b;
+    for (unsigned e = 0; e < 4; ++e) {
+      const std::array<float, 4>& row = lanes[group + lane / 16 * 4 + e].a;
+      c[e] += row[0] * column[0] + row[1] * column[1] + row[2] * column[2] + row[3] * column[3];
+    }
+  }
+  return c;
 }
 
 const Kernel* intern(const Kernel& kernel) {

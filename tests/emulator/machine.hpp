@@ -24,9 +24,15 @@ inline Registers registers;  // NOLINT(cppcoreguidelines-avoid-non-const-global-
 
 void wait_for_block();
 
-using Offer = std::array<std::uint64_t, 2>;
+struct Offer {
+  std::uint32_t word = 0;
+  std::array<float, 4> a{}, b{};
+};
 /// Waits for the rest of the warp, and returns what each lane offered.
-const Offer* exchange_in_warp(Offer offer);
+const Offer* exchange_in_warp(const Offer& offer);
+/// V_MFMA_F32_16X16X16: element e of lane l is A[l % 16][4 (l / 16) + e], B[4 (l / 16) + e][l % 16], and
+/// C[4 (l / 16) + e][l % 16].
+std::array<float, 4> multiply_in_wave(const Offer& operands, std::array<float, 4> c);
 
 struct Kernel {
   void (*function)();

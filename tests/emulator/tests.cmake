@@ -42,6 +42,9 @@ set(kernels ${RETAPE_GPU_PORTABLE_SOURCES} ${RETAPE_GPU_MFMA_SOURCES})
 list(FILTER kernels INCLUDE REGEX "\\.cu$")
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 set(machine emulator/machine.cpp emulator/runtime.cpp)
+# Nearly all the time goes into these. The portable matrix product still checks the tiles' alignment.
+list(FILTER kernels INCLUDE REGEX "/gpu/(attention|mfma)/")
+set_source_files_properties(emulator/machine.cpp ${kernels} PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=alignment")
 retape_add_emulator(emulator32 32 ${machine} ${RETAPE_GPU_PORTABLE_SOURCES})
 retape_add_emulator(emulator64 64 ${machine} ${RETAPE_GPU_PORTABLE_SOURCES} ${RETAPE_GPU_MFMA_SOURCES})
 
