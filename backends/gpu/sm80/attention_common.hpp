@@ -124,8 +124,8 @@ __device__ __forceinline__ void load_words(Word (&shared)[Columns], const Word* 
 
 /// Rows that follow each other in a [batch, heads, length, dim] view.
 template <class T>
-__device__ __forceinline__ auto rows_from(const View& x, std::int64_t batch, int head, std::int64_t position) {
-  return [first = row_of<T>(x, batch, head, position), stride = x.strides[2]](int row) { return first + row * stride; };
+__device__ __forceinline__ StridedRows<T> rows_from(const View& x, std::int64_t batch, int head, std::int64_t position) {
+  return {row_of<T>(x, batch, head, position), x.strides[2]};
 }
 
 /// Stores the first `rows` rows of a fragment. `staging` is 2 KiB of the warp's own.

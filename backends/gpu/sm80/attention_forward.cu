@@ -114,8 +114,7 @@ __global__ void __launch_bounds__(L::kThreads) attention_forward_kernel(const __
     }
 #pragma unroll
     for (int b = 0; b < L::kBands; ++b) {
-      softmax[b].update(scores[b], factor);
-      out[b].scale_rows(softmax[b].correction);
+      softmax[b].update(scores[b], factor, L::kGeneral || kPieces<T> == 2 ? 0 : kSoftmaxSlack);
       if (dropout) {
         const std::uint32_t* words = shared.key_words[stage] + fragment_column();
 #pragma unroll
@@ -124,6 +123,8 @@ __global__ void __launch_bounds__(L::kThreads) attention_forward_kernel(const __
       }
       weights[b].set_weights(scores[b]);
     }
+#pragma unroll
+    for (int b = 0; b < L::kBands; ++b) softmax[b].rescale(out[b]);
     add_ab(out, weights, shared.v[stage]);
   });
 
@@ -247,6 +248,8 @@ void attention_forward(const AttentionArgs& args) {
     dispatch_dim(args, [&](auto dim) {
       constexpr int kRowBytes = dim * sizeof(T);
       if constexpr (kRowBytes <= 256) {
+        if constexpr (std::is_same_v<T, BFloat16>) if (plain && knob("VF", 0)) return run<Layout<T, dim, 2, dim == 64 ? 128 : 32, false>>(args);
+        if constexpr (std::is_same_v<T, float>) if (plain && knob("VF", 0)) return run<Layout<T, dim, 1, 64, false>>(args);
         if (plain) return run<Layout<T, dim, 2, 64, false>>(args);
       }
       run<Layout<T, dim, 1, std::min(64, 16384 / kRowBytes), true>>(args);

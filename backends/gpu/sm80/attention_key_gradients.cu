@@ -153,6 +153,7 @@ void key_gradients(const BackwardParams& params) {
     dispatch_dim(params.args, [&](auto dim) {
       constexpr int kRowBytes = dim * sizeof(T);
       if constexpr (kRowBytes <= 256) {
+        if constexpr (std::is_same_v<T, BFloat16>) if (params.plain && knob("VK", 0)) return run<Layout<T, dim, 1, dim == 64 ? 64 : 32, false>>(params);
         if (params.plain) return run<Layout<T, dim, 256 / kRowBytes, kRowBytes / 4, false>>(params);
       }
       run<Layout<T, dim, 1, kRowBytes <= 256 ? 32 : 16, true>>(params);

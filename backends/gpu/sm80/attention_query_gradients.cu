@@ -215,6 +215,7 @@ void query_gradients(const BackwardParams& params) {
     dispatch_dim(params.args, [&](auto dim) {
       constexpr int kRowBytes = dim * sizeof(T);
       if constexpr (kRowBytes <= 256) {
+        if constexpr (std::is_same_v<T, BFloat16>) if (params.plain && knob("VQ", 0)) return run<Layout<T, dim, dim == 64 ? 2 : 1, dim == 64 ? 32 : 64, false>>(params);
         if (params.plain) return run<Layout<T, dim, 2 / kPieces<T>, dim == 64 ? 64 : 32, false>>(params);
       }
       run<Layout<T, dim, 1, kRowBytes <= 256 ? 32 : 16, true>>(params);

@@ -69,6 +69,9 @@ __device__ __forceinline__ void mask(Fragment<Columns>& scores, const Band& band
   }
 }
 
+/// f16 weights must stay below 2^16.
+inline constexpr float kSoftmaxSlack = 8;
+
 /// The softmax of the thread's two rows, a block of columns at a time, in base 2. With Exact, scores come already
 /// scaled and the maximum is subtracted before anything is multiplied: a bias may be as large as a float can be.
 template <bool Exact = false>
@@ -77,9 +80,10 @@ struct OnlineSoftmax {
   float sum[2] = {0, 0};                  // of this thread's columns, until finish()
   float correction[2];                    // what the latest update asks earlier results to be multiplied by
 
-  /// Turns scores into weights. `factor` is the positive scale times log2(e).
+  /// Turns scores into weights. `factor` is the positive scale times log2(e). The maximum may lag behind by `slack`,
+  /// which lets weights reach 2^slack and spares most blocks the rescaling.
   template <int Columns>
-  __device__ __forceinline__ void update(Fragment<Columns>& scores, float factor) {
+  __device__ __forceinline__ void update(Fragment<Columns>& scores, float factor, float slack) {
     float base[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -90,7 +94,8 @@ struct OnlineSoftmax {
         even = fmaxf(even, scores.at[i]);
         odd = fmaxf(odd, scores.at[i + 1]);
       }
-      const float largest = fmaxf(max[half], across_row(fmaxf(even, odd), Max{}) * (Exact ? 1 : factor));
+      const float candidate = across_row(fmaxf(even, odd), Max{}) * (Exact ? 1 : factor);
+      const float largest = candidate > max[half] + slack ? candidate : max[half];
       base[half] = largest == -INFINITY ? 0 : largest;
       correction[half] = fast_exp2((max[half] - base[half]) * (Exact ? kLog2E : 1));
       max[half] = largest;
@@ -102,6 +107,11 @@ struct OnlineSoftmax {
       scores.at[i] = fast_exp2(Exact ? (scores.at[i] - base[half]) * kLog2E : fmaf(scores.at[i], factor, -base[half]));
       sum[half] += scores.at[i];
     }
+  }
+
+  template <int Columns>
+  __device__ __forceinline__ void rescale(Fragment<Columns>& earlier) const {
+    if (ballot(correction[0] != 1 || correction[1] != 1) != 0) earlier.scale_rows(correction);
   }
 
   /// Completes the sums, and leaves `gain` over each in `correction`. A row that saw nothing gets 0.

@@ -70,6 +70,14 @@ __device__ __forceinline__ void split_pair(float a, float b, std::uint32_t& high
   low = narrow_pair<Half>(a - rounded[0], b - rounded[1]);
 }
 
+template <class T>
+struct StridedRows {
+  T* first;
+  std::int64_t stride;
+
+  __device__ __forceinline__ T* operator()(int row) const { return first + row * stride; }
+};
+
 template <class T, int Rows, int Dim, int Threads>
 struct alignas(16) Tile {
   using Element = T;
@@ -83,11 +91,14 @@ struct alignas(16) Tile {
   template <class RowAt>
   __device__ __forceinline__ void load(const RowAt& row_at, int rows, int columns, bool aligned) {
     if (!aligned) return load_by_element(row_at, rows, columns);
-    for_own_chunks([&](char* chunk, int row, int column) {
+    const T* source = nullptr;
+    for_own_chunks([&](char* chunk, int pass, int row, int column) {
+      if constexpr (std::is_same_v<RowAt, StridedRows<T>>)
+        source = pass == 0 ? row_at(row) + column : source + kPassRows * row_at.stride;
+      else source = row_at(row) + column;
 #pragma unroll
       for (int piece = 0; piece < kPieces<T>; ++piece)
-        ptx::copy_16_async(chunk + piece * kPieceBytes, row_at(row) + column + 4 * piece,
-                           row < rows && column < columns);
+        ptx::copy_16_async(chunk + piece * kPieceBytes, source + 4 * piece, row < (column < columns ? rows : 0));
     });
   }
 
@@ -95,7 +106,7 @@ struct alignas(16) Tile {
   __device__ __forceinline__ void split([[maybe_unused]] float unit) {
     if constexpr (kPieces<T> == 2) {
       const float factor = inverse_of(unit);
-      for_own_chunks([&](char* chunk, int, int) {
+      for_own_chunks([&](char* chunk, int, int, int) {
         const float4 a = *reinterpret_cast<float4*>(chunk);
         const float4 b = *reinterpret_cast<float4*>(chunk + kPieceBytes);
         uint4 high;
@@ -134,7 +145,7 @@ struct alignas(16) Tile {
     const int first = threadIdx.x / kRowChunks;
 #pragma unroll
     for (int row = 0; row < Rows; row += kPassRows)
-      function(chunk_at(first + row % 8, chunk) + row / 8 * 8 * kPanelRowBytes, first + row, chunk * 8);
+      function(chunk_at(first + row % 8, chunk) + row / 8 * 8 * kPanelRowBytes, row / kPassRows, first + row, chunk * 8);
   }
 
   template <class RowAt>

@@ -23,6 +23,7 @@ struct Params {
   float gain;
   BadIndexFlag bad_sequence;
   int turns;
+  float slack;
 };
 
 /// A tile of queries, as the loader describes it to the warpgroups. No rows means no more work.
@@ -158,7 +159,7 @@ struct Forward {
       const auto weigh = [&](int block) {
         if constexpr (!Dropout) k_ring.release(use);
         if (!band.covers(kGroupRows, block * kKeys, kKeys)) mask(scores, band, rows, block * kKeys);
-        softmax.update(scores, p.factor);
+        softmax.update(scores, p.factor, p.slack);
         if constexpr (Dropout) {
           const std::uint32_t* words = key_words[use % kStages] + fragment_column();
 #pragma unroll
@@ -198,7 +199,7 @@ struct Forward {
           wait_products<0>(out, weights);
           v_ring.release(use - 1);
           pack<T>(weights, scores);
-          out.scale_rows(softmax.correction);
+          softmax.rescale(out);
         }
 
         v_ring.wait_full(use - 1);
@@ -248,11 +249,6 @@ __global__ void __launch_bounds__(Block::kThreads, 1) attention_forward_kernel(c
   }
 }
 
-int knob(const char* name, int otherwise) {
-  const char* text = std::getenv(name);
-  return text ? std::atoi(text) : otherwise;
-}
-
 template <class Block>
 void run(const AttentionArgs& args) {
   const Params params{tensor_map(args.q, Block::kQueries),
@@ -263,7 +259,7 @@ void run(const AttentionArgs& args) {
                       static_cast<float>(args.scale * kLog2E),
                       static_cast<float>(args.dropout.scale),
                       bad_sequence_flag(),
-                      knob("TURNS", 1)};
+                      knob("TURNS", 1), float(knob("SLACK", 8))};
   const int blocks = std::min(params.order.count(), properties().multiprocessors);
   launch(attention_forward_kernel<Block>,
          {.grid = blocks, .block = Block::kThreads, .shared_bytes = sizeof(Block), .early = true}, params);
