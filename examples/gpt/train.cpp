@@ -44,9 +44,9 @@ class Trainer {
       LogRow row = train_until(std::min(steps, end_of_stretch()), steps);
       const bool out_of_time = on_any_rank(clock.seconds() >= options_.max_seconds.value_or(INFINITY));
       const bool finished = row.step == steps || out_of_time;
+      if (finished || row.step % options_.eval_every == 0) validate(row);
       interrupted_ = on_any_rank(examples::interrupted());
       stops = finished || interrupted_;
-      if (finished || row.step % options_.eval_every == 0) validate(row);
       val_loss_ = row.val_loss;
       output_.log(row);
       if (stops || row.step % options_.save_every == 0) save();
@@ -134,12 +134,15 @@ class Trainer {
   }
 
   /// Over all of `tokens`, which are cut into windows that overlap by one. The ranks take turns.
-  double mean_loss(const Tensor& tokens) {
+  double mean_loss(const Tensor& tokens, bool may_interrupt = false) {
     const rt::NoGrad no_grad;
     const std::int64_t predicted = tokens.numel() - 1;
     const Tensor total = rt::zeros({}, {rt::f64, device_});
+    examples::Progress progress(predicted);
     model_.eval();
     for (std::int64_t begin = 0, turn = 0; begin < predicted; ++turn) {
+      if (may_interrupt && examples::interrupted()) break;
+      progress.update(begin, "validating");
       const std::int64_t length = std::min(recipe_.model.context, predicted - begin);
       std::vector<Tensor> windows;
       for (; std::ssize(windows) < part_size_ && begin + length <= predicted; begin += length)
@@ -152,7 +155,8 @@ class Trainer {
   }
 
   void validate(LogRow& row) {
-    const double loss = mean_loss(text_.validation);
+    const double loss = mean_loss(text_.validation, true);
+    if (on_any_rank(examples::interrupted())) return;  // a long text must not hold up Ctrl-C
     stop_unless_finite("validation loss", loss);
     row.val_loss = loss;
     // What a checkpoint holds must not depend on where the run stopped.
