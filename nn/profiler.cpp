@@ -10,13 +10,18 @@
 
 #ifdef RETAPE_WITH_NVTX
 #include <nvtx3/nvToolsExt.h>
-#else
-static void nvtxRangePushA(const char* /*name*/) {}
-static void nvtxRangePop() {}
 #endif
 
 namespace retape::nn {
 namespace {
+
+#ifdef RETAPE_WITH_NVTX
+void open_range(const std::string& name) { nvtxRangePushA(name.c_str()); }
+void close_range() { nvtxRangePop(); }
+#else
+void open_range(const std::string& /*name*/) {}
+void close_range() {}
+#endif
 
 struct Call {
   std::string op, module;
@@ -86,13 +91,13 @@ class Profiler::Recorder final : public detail::Observer {
                       .bytes_before = device_.memory().live_bytes,
                       .begin = detail::backend(device_).record_event()});
     context.kernel = {};
-    nvtxRangePushA(calls_.back().op.c_str());
+    open_range(calls_.back().op);
     is_open_ = true;
   }
 
   void op_ends() noexcept override {
     if (!std::exchange(is_open_, false)) return;
-    nvtxRangePop();
+    close_range();
     detail::Context& context = detail::context();
     Call& call = calls_.back();
     const std::string_view earlier_kernel = std::exchange(call.kernel, context.kernel);
