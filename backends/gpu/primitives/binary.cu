@@ -30,7 +30,7 @@ struct Comparison {
   CompareOp op;
 
   template <class Value>
-  __device__ __forceinline__ std::int64_t operator()(const std::array<Value, 2>& x) const {
+  __device__ __forceinline__ Value operator()(const std::array<Value, 2>& x) const {
     return compare(op, x[0], x[1]) ? 1 : 0;
   }
 };
@@ -59,7 +59,9 @@ void GpuPrimitives::binary(BinaryOp op, const View& out, const Operand& a, const
 }
 
 void GpuPrimitives::compare(CompareOp op, const View& out, const View& a, const Operand& b) {
-  const Map<2> map = make_map(out, Operand{a}, b);
+  Map<2> map = make_map(out, Operand{a}, b);
+  if (is_packable(a.dtype))
+    dispatch_float(a.dtype, [&](auto zero) { map.run_packs<bool, decltype(zero)>(Comparison{op}); });
   dispatch_value(a.dtype, [&](auto zero) { map.run_elements<decltype(zero)>(Comparison{op}); });
 }
 

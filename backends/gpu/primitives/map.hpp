@@ -47,13 +47,24 @@ __global__ void __launch_bounds__(kMapThreads)
   }
 }
 
+/// A pack of bools.
+template <int kWidth>
+using Flags = std::conditional_t<kWidth == 8, std::uint64_t, std::uint32_t>;
+
+template <std::size_t kWidth>
+__device__ __forceinline__ void store_floats(bool* destination, const std::array<float, kWidth>& values) {
+  Flags<kWidth> flags = 0;
+#pragma unroll
+  for (std::size_t e = 0; e < kWidth; ++e) flags |= Flags<kWidth>{values[e] != 0} << (8 * e);
+  *reinterpret_cast<Flags<kWidth>*>(destination) = flags;
+}
+
 /// One thread's share of the inputs, as stored. Loading converts nothing, so all loads are in flight at once.
 template <class In, int kWidth, std::size_t kInputs, bool kConditional>
 struct MapPacks {
-  using Flags = std::conditional_t<kWidth == 8, std::uint64_t, std::uint32_t>;
   std::array<Pack<In, kWidth>, kInputs> packs;
   std::array<In, kInputs> singles;
-  Flags flags;
+  Flags<kWidth> flags;
   std::int64_t out_offset;
 
   __device__ __forceinline__ void load(const MapArgs<float, kInputs>& args, std::int64_t index) {
@@ -61,7 +72,7 @@ struct MapPacks {
     out_offset = offsets[0];
     if constexpr (kConditional) {
       const std::uint8_t* first = args.inputs[0].array.template as<std::uint8_t>() + offsets[1];
-      flags = args.inputs[0].repeats ? Flags{0} - *first : *reinterpret_cast<const Flags*>(first);
+      flags = args.inputs[0].repeats ? Flags<kWidth>{0} - *first : *reinterpret_cast<const Flags<kWidth>*>(first);
     }
 #pragma unroll
     for (std::size_t k = kConditional ? 1 : 0; k < kInputs; ++k) {

@@ -235,7 +235,7 @@ void run(Shaped shaped, const Reduction& r) {
   if (shaped == Shaped::rows) {
     launch(reduce_rows<Access, State>,
            {.grid = capped_blocks(r.outer * r.splits, kRowThreads / r.lanes), .block = kRowThreads, .early = true}, r);
-  } else if constexpr (Access::kWidth == 1 || std::is_same_v<State, Total<float>>) {
+  } else if constexpr (Access::kWidth == 1 || !std::is_same_v<State, Winner<float>>) {
     const std::int64_t across = r.inner / Access::kWidth;
     if (shaped == Shaped::short_columns) {
       launch(reduce_short_columns<Access, State>,
@@ -249,9 +249,9 @@ void run(Shaped shaped, const Reduction& r) {
 
 void run(ReduceOp op, Reduction r, bool may_split) {
   const bool sums = op == ReduceOp::sum || op == ReduceOp::mean, places = r.out_places != nullptr;
-  // Down columns, only sums are common enough to be compiled for packs.
+  // Down columns, argmax and argmin are too rare to be compiled for packs.
   const bool packed = is_packable(r.in.dtype) &&
-                      (r.inner == 1 || (sums && is_aligned(r.in.data) && r.inner % pack_size(r.in.dtype) == 0));
+                      (r.inner == 1 || (!places && is_aligned(r.in.data) && r.inner % pack_size(r.in.dtype) == 0));
   const Shaped shaped = plan(r, packed ? pack_size(r.in.dtype) : 1, may_split);
   const auto run_pass = [&](const Reduction& pass) {
     dispatch_access(pass.in.dtype, packed, [&](auto access) {
