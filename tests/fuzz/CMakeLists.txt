@@ -13,18 +13,16 @@ endforeach()
 set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
 add_compile_options(-O1 -gline-tables-only ${sanitizers})
 add_link_options(${sanitizers})
-# Newer versions of clang mangle some of fmt's names unlike the GCC that built that library.
-add_compile_options(-fclang-abi-compat=14)
 # core's allocator looks for GCC's name for AddressSanitizer.
 add_compile_definitions(__SANITIZE_ADDRESS__ _GLIBCXX_ASSERTIONS)
 
 find_package(fmt REQUIRED)
-find_package(spdlog REQUIRED)
 find_package(nlohmann_json REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS ${root}/core/*.cpp ${root}/io/*.cpp)
 add_library(retape STATIC ${sources} host_memory.cpp)
 target_include_directories(retape PUBLIC ${PROJECT_BINARY_DIR}/include)
-target_link_libraries(retape PRIVATE fmt::fmt spdlog::spdlog nlohmann_json::nlohmann_json)
+# clang and GCC mangle one of fmt 9's templates differently, so the system's build of it would not link.
+target_link_libraries(retape PRIVATE fmt::fmt-header-only nlohmann_json::nlohmann_json)
 include(${root}/cmake/io.cmake)
 
 add_executable(fuzz fuzz.cpp)
