@@ -21,8 +21,8 @@ bool is_sound(const RowProblem& problem, const RowLimits& limits) {
          plan.block() <= kMaxRowBlock && plan.block() % limits.warp_size == 0 &&
          (whole_warps || (plan.team < limits.warp_size && std::has_single_bit<unsigned>(plan.team))) &&
          plan.shared_bytes() + kRowStaticShared <= limits.shared_bytes &&
-         (plan.slices == 1 || (plan.teams == 1 && plan.team > limits.warp_size)) &&
-         (plan.exchange != Exchange::none) == (problem.reduces && plan.slices > 1) &&
+         (plan.slices == 1 || (plan.teams == 1 && whole_warps)) && (!in_cluster || plan.team > limits.warp_size) &&
+         plan.stages >= 1 && (plan.exchange != Exchange::none) == (problem.reduces && plan.slices > 1) &&
          (!in_cluster || (plan.slices <= limits.cluster && std::has_single_bit<unsigned>(plan.slices))) &&
          groups >= 1 && groups <= 65535 && (!problem.ragged || step >= problem.rows || step % problem.pack_size == 0);
 }
@@ -32,11 +32,16 @@ bool is_sound(const RowProblem& problem, const RowLimits& limits) {
 TEST_CASE("every row launch fits its device and covers its rows") {
   const RowLimits limits = GENERATE(RowLimits{32, 132, 227 << 10, 16}, RowLimits{32, 28, 99 << 10, 1},
                                     RowLimits{64, 304, 64 << 10, 1}, RowLimits{32, 48, 64 << 10, 1});
-  RowProblem problem =
-      GENERATE(RowProblem{.pack_size = 8, .most_packs = 4, .inputs = 1, .reduces = true},
-               RowProblem{.pack_size = 4, .most_packs = 4, .inputs = 2, .reduces = true},
-               RowProblem{.pack_size = 8, .most_packs = 2, .inputs = 3, .reduces = true, .sums_columns = true},
-               RowProblem{.pack_size = 8, .most_packs = 2, .inputs = 2});
+  RowProblem problem = GENERATE(RowProblem{.pack_size = 8, .most_packs = 16, .inputs = 1, .reduces = true},
+                                RowProblem{.pack_size = 4, .most_packs = 4, .inputs = 2, .reduces = true},
+                                RowProblem{.pack_size = 8,
+                                           .most_packs = 4,
+                                           .most_threads = 256,
+                                           .inputs = 3,
+                                           .reduces = true,
+                                           .keeps_columns = true,
+                                           .sums_columns = true},
+                                RowProblem{.pack_size = 8, .most_packs = 2, .inputs = 2});
   problem.ragged = GENERATE(false, true);
   for (const std::int64_t rows : {1, 7, 4097, (1 << 23) + 1}) {
     for (std::int64_t width = 1; width < 5000000; width += 1 + width / 50) {

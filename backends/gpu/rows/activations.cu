@@ -25,6 +25,7 @@ struct SwiGlu : RowKernel<T, 2, 3> {
   static constexpr int kBlocks = 2;
   Matrix<T> dup;
 
+  static int turns() { return 1; }
   bool is_aligned_otherwise() const { return dup.has_aligned_rows(); }
 
   template <class Team>
@@ -47,10 +48,12 @@ struct SwiGlu : RowKernel<T, 2, 3> {
 template <class T, bool kBackward>
 struct BiasGelu : RowKernel<T, 2, kBackward ? 2 : 1> {
   static constexpr int kBlocks = kBackward ? 1 : 2;
+  static constexpr bool kKeepsColumns = true;
   ColumnVector bias;
   bool tanh;
   PartialSums dbias;
 
+  static int turns() { return 4; }
   bool is_aligned_otherwise() const { return is_aligned(bias.data); }
 
   template <class Team>

@@ -14,13 +14,16 @@ struct RowKernel {
   using Summary = RowSummary;  // what a row is reduced to, if anything
   static constexpr int kPacks = kPacksHeld, kInputs = kInputCount;
   static constexpr bool kReduces = !std::is_void_v<Summary>;
+  // A kernel may hide these three, and the last two functions.
+  static constexpr int kMaxBlock = kMaxRowBlock;
   static constexpr int kBlocks = 1;  // of the largest size, that one multiprocessor's registers must hold
+  static constexpr bool kKeepsColumns = false;
 
   std::array<Matrix<T>, kInputs> inputs{};  // only the last may be absent
   Matrix<T> out{};
 
   constexpr const Matrix<T>& anchor() const { return out.data != nullptr ? out : inputs[0]; }
-  /// A kernel with more operands hides this.
+  static int turns() { return 2; }
   static bool is_aligned_otherwise() { return true; }
 };
 
@@ -37,7 +40,7 @@ struct NoLink {
 };
 
 template <class Kernel, bool kTidy, class Link>
-__global__ void RETAPE_LAUNCH_BOUNDS(kMaxRowBlock, kTidy ? Kernel::kBlocks : 1)
+__global__ void RETAPE_LAUNCH_BOUNDS(Kernel::kMaxBlock, kTidy ? Kernel::kBlocks : 1)
     run_rows(const RETAPE_GRID_CONSTANT Kernel kernel, const RETAPE_GRID_CONSTANT RowPlan plan) {
   Team<typename Kernel::Element, Kernel::kPacks, Kernel::kInputs, kTidy, Link> team(plan, kernel.inputs,
                                                                                     kernel.anchor());
@@ -67,9 +70,12 @@ class RowLaunch {
                              .width = shape[1],
                              .pack_size = kSize,
                              .most_packs = Kernel::kPacks,
+                             .most_threads = Kernel::kMaxBlock,
+                             .turns = kernel.turns(),
                              .inputs = Kernel::kInputs - (kernel.inputs.back().data == nullptr ? 1 : 0),
                              .ragged = !kernel.anchor().has_aligned_rows(),
                              .reduces = Kernel::kReduces,
+                             .keeps_columns = Kernel::kKeepsColumns,
                              .sums_columns = sums_columns};
     bool tidy = shape[1] % kSize == 0 && kernel.out.has_aligned_rows() && kernel.is_aligned_otherwise();
     for (const auto& input : kernel.inputs) tidy = tidy && input.has_aligned_rows();

@@ -53,12 +53,14 @@ struct Gain {
 /// Its inputs are x and the optional residual.
 template <class T, bool kCentered>
 struct Norm : RowKernel<T, 4, 2, std::conditional_t<kCentered, Moments, Total>> {
+  static constexpr bool kKeepsColumns = true;
   Matrix<T> sum;
   Gain gain;
   ColumnVector bias;
   float *means, *rstds;
   float eps, inverse_width;
 
+  static int turns() { return kCentered ? 16 : 4; }
   bool is_aligned_otherwise() const {
     return sum.has_aligned_rows() && is_aligned(gain.weight.data) && is_aligned(bias.data);
   }
@@ -126,7 +128,9 @@ struct Projections {
 
 /// Its inputs are x, dy and the optional addend.
 template <class T>
-struct NormBackward : RowKernel<T, 2, 3, Projections> {
+struct NormBackward : RowKernel<T, 4, 3, Projections> {
+  static constexpr bool kKeepsColumns = true;
+  static constexpr int kMaxBlock = sizeof(T) == 2 ? kMaxRowBlock / 2 : kMaxRowBlock;  // for twice the registers
   Gain gain;
   const float *means, *rstds;  // RMSNorm has no means
   float inverse_width;

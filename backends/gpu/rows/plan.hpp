@@ -12,13 +12,19 @@ inline constexpr int kMaxRowBlock = 512;
 /// The row kernels' static shared memory stays below this.
 inline constexpr std::size_t kRowStaticShared = 2048;
 
+/// As RowProblem::turns: one wave of blocks takes all the rows.
+inline constexpr int kEveryRow = 1 << 20;
+
 struct RowProblem {
   std::int64_t rows = 0, width = 0;
-  int pack_size = 0;    // the elements in 16 bytes
-  int most_packs = 0;   // of each input, that one thread can hold
+  int pack_size = 0;   // the elements in 16 bytes
+  int most_packs = 0;  // of each input, that one thread can hold
+  int most_threads = kMaxRowBlock;
+  int turns = 1;        // rows that a team should take: enough to repay starting it, few enough to balance the load
   int inputs = 0;       // tensors read for each row
   bool ragged = false;  // some rows start inside a pack
   bool reduces = false;
+  bool keeps_columns = false;  // threads hold weights, so few of them fit and they are costly to start
   bool sums_columns = false;
 };
 
@@ -43,14 +49,14 @@ struct RowPlan {
   int team = 0;         // threads: a power of two below the warp size, or whole warps
   int teams = 0;        // for each block
   int slices = 1;       // for each row
-  int stage_bytes = 0;  // for each thread
+  int stage_packs = 0;  // for each thread
   int inputs = 0;
   int stages = 1;  // rows that are fetched ahead into shared memory
   Exchange exchange = Exchange::none;
   void* published = nullptr;  // [rows, slices], for two launches
 
   constexpr int block() const { return team * teams; }
-  constexpr std::size_t shared_bytes() const { return static_cast<std::size_t>(block()) * stage_bytes * stages; }
+  constexpr std::size_t shared_bytes() const { return std::size_t{16} * block() * stage_packs * stages; }
 };
 
 RowPlan plan_rows(const RowProblem& problem, const RowLimits& limits);

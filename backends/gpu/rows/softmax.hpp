@@ -25,23 +25,6 @@ struct Exponentials {
   }
 };
 
-/// Reads the thread's part of the row into `held`: as exponentials, or with `keep` as it is.
-template <class Team>
-__device__ __forceinline__ Exponentials exponentiate(Team& team, typename Team::Held& held, bool keep) {
-  Exponentials own = Exponentials::identity();
-  team.each_pack([&](int k) {
-    held[k] = team.read(0, k, -INFINITY);
-    team.each([&](int i) { own.maximum = fmaxf(own.maximum, held[k][i]); });
-  });
-  team.refill();
-  team.each_pack([&](int k) {
-    const auto terms = team.map([&](int i) { return fast_exp(held[k][i] - own.maximum); });
-    team.each([&](int i) { own.sum += terms[i]; });
-    if (!keep) held[k] = terms;
-  });
-  return own;
-}
-
 template <class T>
 struct Softmax : RowKernel<T, 4, 1, Exponentials> {
   static constexpr int kBlocks = 2;
@@ -51,7 +34,17 @@ struct Softmax : RowKernel<T, 4, 1, Exponentials> {
   __device__ __forceinline__ void operator()(Team& team) const {
     for (team.start(); team.next();) {
       typename Team::Held held;
-      const Exponentials own = exponentiate(team, held, log);
+      Exponentials own = Exponentials::identity();
+      team.each_pack([&](int k) {
+        held[k] = team.read(0, k, -INFINITY);
+        team.each([&](int i) { own.maximum = fmaxf(own.maximum, held[k][i]); });
+      });
+      team.refill();
+      team.each_pack([&](int k) {
+        const auto terms = team.map([&](int i) { return fast_exp(held[k][i] - own.maximum); });
+        team.each([&](int i) { own.sum += terms[i]; });
+        if (!log) held[k] = terms;
+      });
       Exponentials row = own;
       if (!team.reduce(row)) continue;
       const float shift = log ? row.maximum : 0, scale = log ? 1 : row.share_of(own), offset = log ? -logf(row.sum) : 0;
@@ -101,7 +94,8 @@ struct Logits {
 
 /// Its output is the optional gradient. CrossEntropyArgs describes the rest.
 template <class T>
-struct CrossEntropy : RowKernel<T, 4, 1, Logits> {
+struct CrossEntropy : RowKernel<T, 16, 1, Logits> {
+  static constexpr int kBlocks = 2;
   const std::int64_t* targets;
   std::int64_t classes, ignore_index;
   float smoothing, smoothing_each;  // the second is divided by the number of classes
@@ -111,12 +105,15 @@ struct CrossEntropy : RowKernel<T, 4, 1, Logits> {
   bool presumed_unit;
   BadIndexFlag bad_target;
 
+  /// A launch that is likely to end at once should have few blocks.
+  int turns() const { return presumed_unit ? kEveryRow : 2; }
+
   template <class Team>
   __device__ __forceinline__ void operator()(Team& team) const {
     if (presumed_unit && *upstream == 1) return;
     team.start();
     const float weight = factor != nullptr ? *factor : 1;
-    for (std::int64_t upcoming = team.upcoming(targets); team.next();) {
+    for (std::int64_t upcoming = team.upcoming(targets); team.next(); team.refill()) {
       const std::int64_t target = upcoming;
       upcoming = team.upcoming(targets);
       const bool counts = target != ignore_index && target >= 0 && target < classes;
@@ -136,24 +133,31 @@ struct CrossEntropy : RowKernel<T, 4, 1, Logits> {
           team.each([&](int i) { row.sum += x[i]; });
         });
       }
-      typename Team::Held held;
-      const Exponentials own = row.exponentials = exponentiate(team, held, false);
+      Exponentials& all = row.exponentials;
+      team.each_pack([&](int k) {
+        const auto x = team.read(0, k, -INFINITY);
+        const float before = all.maximum;
+        team.each([&](int i) { all.maximum = fmaxf(all.maximum, x[i]); });
+        all.sum *= fast_exp(before - all.maximum);
+        team.each([&](int i) { all.sum += fast_exp(x[i] - all.maximum); });
+      });
       if (!team.reduce(row)) continue;
 
-      const Exponentials& all = row.exponentials;
-      if (this->out.data != nullptr) {
-        const float slope = all.share_of(own) * scale, floor = -smoothing_each * scale;
+      if (this->out.data != nullptr && counts) {
+        const float slope = fast_reciprocal(all.sum) * scale, floor = -smoothing_each * scale;
         team.each_pack([&](int k) {
-          const Pack<T> gradient = Pack<T>::from(team.map([&](int i) { return held[k][i] * slope + floor; }));
-          team.write(this->out, k, counts ? gradient : Pack<T>{});
+          const Pack<T> x = team.raw(0, k);
+          team.write(this->out, k, team.map([&](int i) { return fast_exp(x[i] - all.maximum) * slope + floor; }));
         });
+      } else if (this->out.data != nullptr) {
+        team.each_pack([&](int k) { team.write(this->out, k, Pack<T>{}); });
       }
       if (owned < 0) continue;
       const float log_sum = logf(all.sum), log_p = chosen - all.maximum - log_sum;
       // It was this thread that just wrote the target's element, so the two writes are in order.
       if (this->out.data != nullptr)
         team.element(this->out, owned) = from_float<T>((expf(log_p) - 1 + (smoothing - smoothing_each)) * scale);
-      const float smoothed = smoothing * (all.maximum + log_sum) - smoothing_each * row.sum;
+      const float smoothed = smoothing * (all.maximum - row.sum / static_cast<float>(classes) + log_sum);
       if (losses != nullptr) losses[team.row()] = (smoothed - (1 - smoothing) * log_p) * weight;
     }
   }

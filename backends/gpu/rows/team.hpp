@@ -78,14 +78,9 @@ class Team {
     const std::int64_t slice_start = std::int64_t{blockIdx.x} * plan.packs * span();
     column_ = pinned(slice_start + offset);
     const auto remaining = static_cast<int>(std::min<std::int64_t>(plan.width - slice_start, 1 << 30)) - offset;
-#pragma unroll
-    for (int k = 0; k < kPacks; ++k) {
-      const int count = k < plan.packs ? std::clamp(remaining - k * span(), 0, +kSize) : 0;
-      packs_ += count > 0 ? 1 : 0;
-      columns_ |= ((1U << count) - 1) << (k * kSize);
-    }
-    if (column_ < 0) columns_ &= ~0U << shift;
-    enable(true);
+    packs_ = live_packs_ = pinned(std::min(ceil_div(std::max(remaining, 0), span()), plan.packs));
+    if (column_ < 0) head_ = kWhole << shift & kWhole;
+    tail_ = kWhole >> std::clamp((packs_ - 1) * span() + kSize - remaining, 0, +kSize);
     slots_ = pinned(warp_id() * plan.stages * stage_size() + lane_id() * kSize);
   }
 
@@ -99,12 +94,12 @@ class Team {
   __device__ __forceinline__ bool next() {
     row_ += step();
     if (row_ - index_ >= plan_.rows) {
-      enable(true);
+      live_packs_ = packs_;
       return false;
     }
     ++turn_;
     stage_ = stage_ + 1 == plan_.stages ? 0 : stage_ + 1;
-    enable(has_row());
+    live_packs_ = has_row() ? packs_ : 0;
     if (plan_.stages == 1) await_copies<0>();
     else if (plan_.stages == 2) await_copies<1>();
     else await_copies<2>();
@@ -118,7 +113,9 @@ class Team {
   /// True for one thread of each row.
   __device__ __forceinline__ bool leads() const { return member() == 0 && blockIdx.x == 0 && has_row(); }
   /// How many of the row's elements this thread holds.
-  __device__ __forceinline__ int count() const { return kTidy ? live_packs_ * kSize : __popc(live_columns_); }
+  __device__ __forceinline__ int count() const {
+    return kTidy || live_packs_ == 0 ? live_packs_ * kSize : (live_packs_ - 2) * kSize + __popc(head_) + __popc(tail_);
+  }
   /// A per-row value for the row that next() will give, so that it has arrived by then.
   template <class U>
   __device__ __forceinline__ U upcoming(const U* values) const {
@@ -127,9 +124,14 @@ class Team {
 
   template <class Body>
   __device__ __forceinline__ void each_pack(const Body& body) const {
+    if constexpr (kPacks <= 4) {
 #pragma unroll
-    for (int k = 0; k < kPacks; ++k) {
-      if (k < live_packs_) body(k);
+      for (int k = 0; k < kPacks; ++k) {
+        if (k < live_packs_) body(k);
+      }
+    } else {  // too many for registers: the row stays in shared memory
+#pragma unroll 2
+      for (int k = 0; k < live_packs_; ++k) body(k);
     }
   }
   template <class F>
@@ -162,15 +164,11 @@ class Team {
   /// If this thread holds a column of the row: reads it from the first input, and gives its place for element().
   /// Otherwise -1.
   __device__ __forceinline__ int find(std::int64_t column, float& value) const {
-    const auto distance = static_cast<int>(std::clamp<std::int64_t>(column - column_, -1, 1 << 30));
-    int place = -1;
-    each_pack([&](int k) {
-      const auto i = static_cast<unsigned>(distance - k * span());
-      if (i >= kSize) return;
-      value = to_float(slot(stage_, 0, k)[i]);
-      place = distance;
-    });
-    return place;
+    const auto place = static_cast<unsigned>(std::clamp<std::int64_t>(column - column_, -1, 1 << 30));
+    const unsigned k = place / span(), i = place % span();
+    if (i >= kSize || k >= static_cast<unsigned>(live_packs_)) return -1;
+    value = to_float(slot(stage_, 0, k)[i]);
+    return static_cast<int>(place);
   }
   __device__ __forceinline__ T& element(const Matrix<T>& out, int place) const {
     return *(out.data + row_ * out.stride + column_ + place);
@@ -236,7 +234,6 @@ class Team {
 
  private:
   static constexpr unsigned kWhole = (1U << kSize) - 1;
-  static_assert(kPacks * kSize <= 32, "one word marks a thread's columns");
 
   __device__ __forceinline__ static bool aligned(const void* pointer) {
     return kTidy || reinterpret_cast<std::uintptr_t>(pointer) % 16 == 0;
@@ -251,19 +248,16 @@ class Team {
     __builtin_memcpy(static_cast<void*>(&to), &from, 16);
   }
 
-  __device__ __forceinline__ void enable(bool on) {
-    live_packs_ = on ? packs_ : 0;
-    live_columns_ = on ? columns_ : 0;
-  }
+  /// A bit for each element of a pack that lies inside the row.
   __device__ __forceinline__ unsigned bits(int k) const {
-    return kTidy ? kWhole : live_columns_ >> (k * kSize) & kWhole;
+    return kTidy ? kWhole : (k == 0 ? head_ : kWhole) & (k == live_packs_ - 1 ? tail_ : kWhole);
   }
   __device__ __forceinline__ int member() const { return static_cast<int>(threadIdx.x) - index_ * plan_.team; }
   /// The columns from one of a thread's packs to its next.
   __device__ __forceinline__ int span() const { return plan_.team * kSize; }
   __device__ __forceinline__ int step() const { return static_cast<int>(gridDim.y) * plan_.teams; }
-  // Shared memory is [warps, stages, inputs, kPacks, lanes] packs.
-  __device__ __forceinline__ int stage_size() const { return plan_.inputs * kPacks * kWarpSize * kSize; }
+  // Shared memory is [warps, stages, inputs, kPacks, lanes] packs, less those that the last input does not use.
+  __device__ __forceinline__ int stage_size() const { return plan_.stage_packs * kWarpSize * kSize; }
   __device__ __forceinline__ T* slot(int stage, int input, int k) const {
     return dynamic_shared<T>() + (slots_ + stage * stage_size()) + (input * kPacks + k) * kWarpSize * kSize;
   }
@@ -324,12 +318,11 @@ class Team {
   const Inputs& inputs_;
   Link link_;
   std::int64_t row_, column_;  // the column of its first element, which is negative where a row starts inside a pack
-  unsigned columns_ = 0;       // a bit for each of its elements that lies inside a row
-  int packs_ = 0;              // that hold such an element
-  int live_packs_;             // the same two, or 0 in a turn without a row
-  unsigned live_columns_;
-  int index_;  // of the team within the block
-  int slots_;  // where its part of shared memory starts
+  unsigned head_ = kWhole, tail_;  // bits() of its first and last pack
+  int packs_;                      // that reach into the row
+  int live_packs_;                 // the same, or 0 in a turn without a row
+  int index_;                      // of the team within the block
+  int slots_;                      // where its part of shared memory starts
   int turn_ = -1, stage_ = -1;
 };
 
