@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <optional>
 #include <retape/autograd/record.hpp>
 #include <string>
 #include <vector>
@@ -27,7 +26,7 @@ struct AutogradState {
   std::weak_ptr<TensorState> leaf;
   bool wanted = true;  // false for a frozen leaf
   Tensor grad;
-  std::optional<std::uint64_t> zeroed_version;  // of grad's storage, when it was last zeroed
+  std::shared_ptr<std::uint64_t> zeroed_version;  // of grad's storage, when it was last zeroed
   std::function<void()> on_ready;
 
   bool made_since(std::uint64_t sequence) const;

@@ -1,6 +1,7 @@
 #include <retape/autograd/graph.hpp>
 #include <retape/autograd/leaf.hpp>
 #include <retape/autograd/tape.hpp>
+#include <retape/core/capture_state.hpp>
 #include <retape/core/check.hpp>
 #include <retape/core/raw.hpp>
 #include <utility>
@@ -48,12 +49,17 @@ void set_grad(const Tensor& leaf, const Tensor& gradient) {
 // Told by the version, not by a flag, because a replayed backward pass runs no host code.
 bool grad_arrived(const Tensor& leaf) {
   const AutogradState& state = leaf_state(leaf, "grad");
-  return state.grad.defined() && state.zeroed_version != state.grad.state().storage->version;
+  return state.grad.defined() &&
+         (!state.zeroed_version || *state.zeroed_version != state.grad.state().storage->version);
 }
 
 void mark_grad_zeroed(const Tensor& leaf) {
   AutogradState& state = leaf_state(leaf, "grad");
-  if (state.grad.defined()) state.zeroed_version = state.grad.state().storage->version;
+  if (!state.grad.defined()) return;
+  const Storage* storage = state.grad.state().storage.get();
+  if (!state.zeroed_version) state.zeroed_version = std::make_shared<std::uint64_t>();
+  *state.zeroed_version = storage->version;
+  if (CaptureState* capture = context().capture) capture->marks.emplace_back(storage, state.zeroed_version);
 }
 
 void on_grad_ready(const Tensor& leaf, std::function<void()> hook) {

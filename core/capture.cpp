@@ -40,6 +40,13 @@ struct CapturedStep::Recording {
     return std::ranges::none_of(state.uses, [](const auto& use) { return use.second.storage->abandoned; });
   }
 
+  /// Each run gets handles of its own, so that no gradient carries over from the one before.
+  Tensor call(const Function& function) const {
+    std::vector<Tensor> handles(arguments.size());
+    std::ranges::transform(arguments, handles.begin(), without_history);
+    return function(handles);
+  }
+
   void record(Device device, const Function& function) {
     graph.reset();
     result = {};
@@ -54,13 +61,16 @@ struct CapturedStep::Recording {
     const detail::ScopedValue capturing(detail::context().capture, &state);
     detail::backend(device).begin_capture();
     try {
-      result = without_history(function(arguments));
+      result = without_history(call(function));
     } catch (...) {
       detail::backend(device).end_capture();
       throw;
     }
     graph = detail::backend(device).end_capture();
     draws = random_state().draws - state.random_at_start.draws;
+    std::erase_if(state.marks, [&](const auto& mark) {
+      return !state.uses.contains(mark.first) || *mark.second != mark.first->version;
+    });
   }
 
   void replay() const {
@@ -73,6 +83,7 @@ struct CapturedStep::Recording {
     }
     graph->launch();
     for (const auto& [address, use] : state.uses) use.storage->version += use.written ? 1 : 0;
+    for (const auto& [storage, version] : state.marks) *version = storage->version;
   }
 
   static Tensor without_history(const Tensor& x) { return x.defined() ? detail::alias(x) : x; }
@@ -96,7 +107,7 @@ Tensor CapturedStep::run(const std::vector<Tensor>& arguments) {
   if (found == recordings_.end()) {
     // Whatever a first call sets up, such as gradients and optimizer state, must not be part of the graph.
     auto recording = std::make_shared<Recording>(Recording{.modes = detail::modes(), .arguments = on_device()});
-    Tensor result = owned(function_(recording->arguments));
+    Tensor result = owned(recording->call(function_));
     recordings_.push_back(std::move(recording));
     return result;
   }

@@ -13,7 +13,10 @@ template <class T>
 struct fmt::formatter<T> {
   static constexpr auto parse(format_parse_context& context) { return context.begin(); }
   static auto format(const T& value, format_context& context) {
-    return fmt::format_to(context.out(), "{}", retape::to_string(value));
+    // Not format_to: with fmt 9, clang cannot link that against a libfmt that GCC built.
+    auto out = context.out();
+    for (const char letter : retape::to_string(value)) *out++ = letter;
+    return out;
   }
 };
 

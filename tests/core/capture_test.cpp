@@ -47,6 +47,18 @@ TEST_CASE("a replay counts as a write, and follows a tensor that has moved", "[d
   CHECK(close(weight, {13}));
 }
 
+TEST_CASE("a gradient that a replay zeroed does not count as having arrived", "[device]") {
+  const Tensor weight = leaf({1}, {1});
+  auto step = capture(device(), [&] {
+    (weight * 2).backward();
+    weight.zero_grad();
+  });
+  for (int i = 0; i < 4; ++i) {
+    step();
+    CHECK(!detail::grad_arrived(weight));
+  }
+}
+
 TEST_CASE("what a replay could not repeat throws, and leaves the device usable", "[gpu]") {
   const Tensor x = make({1}, {1});
   const auto refusal = [](const std::function<void()>& action) {
@@ -58,5 +70,8 @@ TEST_CASE("what a replay could not repeat throws, and leaves the device usable",
   CHECK_THAT(refusal([] { ones({2}).to(device()); }), contains("would not repeat"));
   CHECK_THAT(refusal([] { manual_seed(1); }), contains("seed"));
   CHECK_THAT(refusal([] { device().synchronize(); }), contains("synchronize"));
+  auto differentiate = capture(device(), [](const Tensor& argument) { (argument.requires_grad_() * 2).backward(); });
+  differentiate(x);
+  CHECK_THAT(error_of<CaptureError>([&] { differentiate(x); }), contains("first gradient"));
   CHECK(close(x + 1, {2}));
 }

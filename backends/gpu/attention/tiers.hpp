@@ -15,12 +15,14 @@ void attention_forward(const AttentionArgs& args);
 void attention_backward(const AttentionArgs& args, const AttentionGradients& gradients);
 }  // namespace sm80
 
-/// wgmma and TMA: 16-bit, aligned, head sizes up to 128, no bias or mask.
+/// wgmma, for aligned rows without bias or mask: head sizes up to 128 in 16 bits, and up to 64 in f32 without dropout.
 namespace sm90 {
 bool serves_attention(const AttentionArgs& args);
 bool serves_attention(const AttentionGradients& gradients);
 void attention_forward(const AttentionArgs& args);
 void attention_backward(const AttentionArgs& args, const AttentionGradients& gradients);
+void f32_attention_forward(const AttentionArgs& args);
+void f32_attention_backward(const AttentionArgs& args, const AttentionGradients& gradients);
 }  // namespace sm90
 
 }  // namespace retape::detail::gpu

@@ -3,26 +3,28 @@
 // Backward is two kernels, each of which recomputes the weights: one keeps queries and sums dQ, the other keeps keys
 // and sums dK and dV. That takes seven products instead of five, but needs no atomics and no scratch for dQ.
 
+#include <optional>
 #include <retape/backends/gpu/sm80/attention_common.hpp>
 
 namespace retape::detail::gpu::sm80 {
 
 /// The first kernel leaves these for the second; both are [batch, heads, queries].
 struct QueryStatistics {
-  float* lse;    // +inf for a query that saw nothing
+  float* lse;    // +inf for a query that saw nothing; in base 2 between the fast kernels
   float* delta;  // the sum of dO O over the row, less the gradient of the lse
 };
 
 struct BackwardParams {
   AttentionArgs args;
   AttentionGradients gradients;
-  const Magnitudes* magnitudes;
   QueryStatistics statistics;
   bool aligned;
-  bool plain;  // the fast kernels can serve, and the statistics' lse is in base 2 if they exist for this head size
+  bool plain;  // the fast kernels can serve, where they exist for this head size
 };
 
-void query_gradients(const BackwardParams& params);
+/// `statistics` takes the statistics' memory.
+BackwardParams backward_params(const AttentionArgs& args, const AttentionGradients& gradients,
+                               std::optional<Buffer>& statistics);
 void key_gradients(const BackwardParams& params);
 
 /// Wider heads are done in slices, by separate blocks, because the sums would not fit the registers.

@@ -2,27 +2,37 @@
 
 // What the mma.sync attention kernels share. Each keeps a tile of rows, queries or keys, and streams the other side.
 
-#include <optional>
 #include <retape/backends/gpu/sm80/mma.hpp>
 
 namespace retape::detail::gpu::sm80 {
 
 /// A warp owns `Bands` times 16 rows and takes `Block` columns a step. The general kernels serve every option and
 /// alignment; the others spend those registers on larger tiles.
-template <class T, int Dim, int Bands, int Block, bool General>
+template <class T, int Dim, int Bands, int Block, bool General, class Multiplier = WarpProducts,
+          int Warps = (Dim * sizeof(T) > 512 ? 2 : 4)>
 struct Layout {
   using Element = T;
+  using Products = Multiplier;
   static constexpr int kDim = Dim;
   static constexpr int kBands = Bands;
   static constexpr int kBlock = Block;
   static constexpr bool kGeneral = General;
-  static constexpr int kWarps = Dim * sizeof(T) > 512 ? 2 : 4;
-  static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kThreads = Warps * kWarpSize;
   static constexpr int kWarpRows = 16 * Bands;
-  static constexpr int kRows = kWarps * kWarpRows;
-  using KeptTile = Tile<T, kRows, Dim, kThreads>;
-  using StreamedTile = Tile<T, Block, Dim, kThreads>;
+  static constexpr int kRows = Warps * kWarpRows;
+  /// These rows share their products, and so skip a block only together.
+  static constexpr int kTeamRows = Products::kWarpsTogether * kWarpRows;
+  /// The words of a step that only the general kernels need.
+  static constexpr int kOptionWords = General ? Block : 1;
+  using KeptTile = Tile<T, kRows, Dim, kThreads, Products::kTileAlignment>;
+  using StreamedTile = Tile<T, Block, Dim, kThreads, Products::kTileAlignment>;
+
+  __device__ __forceinline__ static int warp_row() { return uniform(warp_id()) * kWarpRows; }
+  __device__ __forceinline__ static int team_row() { return warp_row() / kTeamRows * kTeamRows; }
 };
+
+/// The products wait for one block to load or to exponentiate, so a multiprocessor needs two.
+inline constexpr int kResidentBlocks = 2;
 
 /// Calls `function(std::integral_constant<int, Dim>{})` with the smallest tile width that holds a head.
 template <class F>
@@ -38,36 +48,6 @@ inline bool is_aligned_throughout(const AttentionArgs& args) {
 inline bool has_plain_scores(const AttentionArgs& args) {
   return !args.bias && !args.mask && args.dropout.query_words == nullptr && has_plain_scale(args);
 }
-
-/// The units of the split f32 tiles: one for each tensor, sequence and KV head. All 1 for 16-bit tiles.
-struct Units {
-  float q = 1, k = 1, v = 1, dout = 1;
-};
-
-/// The largest finite magnitudes among the visible rows, in a few parts for each unit.
-struct Magnitudes {
-  static constexpr int kParts = 8;
-  float4 parts[kParts];
-
-  template <class T>
-  __device__ __forceinline__ static Units units(const Magnitudes* all, const AttentionArgs& args, int sequence,
-                                                int kv_head) {
-    if constexpr (kPieces<T> == 1) return {};
-    const float4 part = all[sequence * args.k.shape[1] + kv_head].parts[lane_id() % kParts];
-    const auto unit = [](float x) { return unit_for(warp_reduce(x, Max{}, kParts)); };
-    return {unit(part.x), unit(part.y), unit(part.z), unit(part.w)};
-  }
-};
-
-/// Measures the magnitudes of f32 arguments, and does nothing for others.
-class MeasuredMagnitudes {
- public:
-  MeasuredMagnitudes(const AttentionArgs& args, const View& dout);
-  const Magnitudes* data() const { return buffer_ ? buffer_->data<Magnitudes>() : nullptr; }
-
- private:
-  std::optional<Buffer> buffer_;
-};
 
 /// Where a thread's scores lie in the whole [batch, heads, queries, keys] matrix.
 template <bool KeysAreRows>
@@ -87,9 +67,8 @@ struct ScoreSite {
 
 /// What turns a product of tiles into a score, or in the fast kernels into a score in base 2.
 template <class L>
-__device__ __forceinline__ float score_factor(const AttentionArgs& args, const Units& units) {
-  const float factor = static_cast<float>(args.scale) * units.q * units.k;
-  return L::kGeneral ? factor : fmaxf(factor * kLog2E, 1e-36F);  // 0 would turn a masked score into NaN
+__device__ __forceinline__ float score_factor(const AttentionArgs& args) {
+  return static_cast<float>(args.scale) * (L::kGeneral ? 1 : kLog2E);
 }
 
 /// Masks products. The general kernels also scale them and apply the bias and the mask.
@@ -124,7 +103,8 @@ __device__ __forceinline__ void load_words(Word (&shared)[Columns], const Word* 
 
 /// Rows that follow each other in a [batch, heads, length, dim] view.
 template <class T>
-__device__ __forceinline__ StridedRows<T> rows_from(const View& x, std::int64_t batch, int head, std::int64_t position) {
+__device__ __forceinline__ StridedRows<T> rows_from(const View& x, std::int64_t batch, int head,
+                                                    std::int64_t position) {
   return {row_of<T>(x, batch, head, position), x.strides[2]};
 }
 

@@ -8,7 +8,6 @@
 
 namespace retape::detail::gpu {
 
-
 inline int knob(const char* name, int otherwise) {
   const char* text = std::getenv(name);
   return text ? std::atoi(text) : otherwise;

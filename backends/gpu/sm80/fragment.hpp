@@ -32,6 +32,13 @@ struct alignas(16) Fragment {
 __device__ __forceinline__ int fragment_row(int half) { return lane_id() / 4 + 8 * half; }
 __device__ __forceinline__ int fragment_column() { return lane_id() % 4 * 2; }
 
+/// Tells the compiler that the whole warp holds this value, so that it may live in a uniform register.
+__device__ __forceinline__ int uniform(int x) { return __shfl_sync(~0U, x, 0); }
+
+__device__ __forceinline__ Band uniform(const Band& x) {
+  return {uniform(x.rows), uniform(x.columns), uniform(x.low), uniform(x.high)};
+}
+
 /// Four lanes share a row.
 template <class Op>
 __device__ __forceinline__ float across_row(float x, const Op& op) {
@@ -100,6 +107,13 @@ struct OnlineSoftmax {
       correction[half] = fast_exp2((max[half] - base[half]) * (Exact ? kLog2E : 1));
       max[half] = largest;
       sum[half] *= correction[half];
+    }
+    if (!Exact && fmaxf(fabsf(base[0]), fabsf(base[1])) > 0x1p20F) {
+      // The base is a rounded product, too coarse here to cancel the exact one of the fused multiply-add below.
+#pragma unroll
+      for (int i = 0; i < scores.kSize; ++i) scores.at[i] = __fmul_rn(scores.at[i], factor) - base[scores.half(i)];
+      factor = 1;
+      base[0] = base[1] = 0;
     }
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
@@ -174,6 +188,12 @@ __device__ __forceinline__ void store_rows(const Fragment<Columns>& x, char* sta
 
 __device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+template <class Shared>
+__device__ __forceinline__ Shared& shared_memory() {
+  extern __shared__ __align__(1024) char swizzle_aligned[];
+  return *reinterpret_cast<Shared*>(swizzle_aligned);
 }
 
 }  // namespace retape::detail::gpu

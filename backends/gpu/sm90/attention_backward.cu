@@ -49,39 +49,44 @@ struct Cursor {
   }
 };
 
-struct Addition {
-  int piece;
-  int rank;  // how many key tiles come before this one
-};
+/// Takes a warpgroup's pieces of dQ to global memory, through a warp of its own. For a deterministic sum, key tiles
+/// add in ascending order; a tile only ever waits for tiles that were handed out before it.
+struct DqChannel {
+  struct Addition {
+    int slot = -1;  // none, to end the work
+    int rank = 0;   // how many key tiles come before this one
+  };
 
-/// Adds a warp's pieces of dQ to global memory. For a deterministic sum, key tiles add in ascending order; a tile
-/// only ever waits for tiles that were handed out before it.
-struct PieceWriter {
-  Piece& staging;
-  const BackwardScratch& scratch;
-  int unannounced = -1;
+  Piece staging[kGroupWarps];
+  Addition addition;
+  Ring<1> ring;
 
-  /// Makes the staging memory free to overwrite.
-  __device__ __forceinline__ void drain() {
-    if (unannounced >= 0) {
-      wait_bulk_written();
-      if (elected()) release_increment(scratch.additions + unannounced);
-      unannounced = -1;
-    }
-    wait_bulk_read();
-    sync_warp();
-  }
-
-  __device__ __forceinline__ void add(const Fragment<64>& dq, Addition to) {
-    drain();
-    staging.store(dq);
+  /// For the warpgroup, when it has filled the staging memory after ring.wait_empty().
+  __device__ __forceinline__ void send(Addition to) {
     fence_shared_for_async();
     sync_warp();
-    if (scratch.additions != nullptr) {
-      while (uniform(acquire_load(scratch.additions + to.piece) < to.rank)) continue;
-      unannounced = to.piece;
+    if (elected()) {
+      if (warp_id() % kGroupWarps == 0) addition = to;
+      ring.full[0].arrive();
     }
-    if (elected()) bulk_add(reinterpret_cast<float*>(scratch.dq + to.piece), &staging, sizeof(Piece));
+  }
+
+  __device__ __forceinline__ void serve(const BackwardScratch& scratch, int group) {
+    for (unsigned use = 0;; ++use) {
+      ring.wait_full(use);
+      const Addition to = addition;
+      if (to.slot < 0) return wait_bulk_written();
+      const int piece = to.slot * kBackwardWarps + group * kGroupWarps;
+      if (scratch.additions != nullptr)
+        while (acquire_load(scratch.additions + piece) < to.rank) continue;
+      bulk_add(reinterpret_cast<float*>(scratch.dq + piece), staging, sizeof staging);
+      wait_bulk_read();
+      ring.empty[0].arrive();
+      if (scratch.additions != nullptr) {
+        wait_bulk_written();
+        release_increment(scratch.additions + piece);
+      }
+    }
   }
 };
 
@@ -94,7 +99,7 @@ struct Backward {
   SharedTile<kKeys, Dim> k, v;
   SharedTile<kQueries, Dim> q[kQueryStages], dout[2];
   SharedTile<kKeys, kQueries> dscores[2];
-  Piece staging[kBackwardWarps];
+  DqChannel channels[2];
   Statistics statistics[kQueryStages];
   Work works[2];
   Ring<1> kv_ring;
@@ -103,6 +108,7 @@ struct Backward {
 
   __device__ __forceinline__ void init() {
     kv_ring.init(1, kBackwardWarps);
+    for (DqChannel& channel : channels) channel.ring.init(kGroupWarps, 1);
     q_ring.init(1, kBackwardWarps);
     dout_ring.init(1, kBackwardWarps);
     dscores_ring.init(kBackwardWarps, kBackwardWarps);
@@ -180,7 +186,8 @@ struct Backward {
   __device__ __forceinline__ void differentiate(const Params& p, int warp) {
     const int group = warp / kGroupWarps;
     const int rows[2] = {warp * 16 + fragment_row(0), warp * 16 + fragment_row(1)};
-    PieceWriter writer{staging[warp], p.scratch};
+    DqChannel& channel = channels[group];
+    Piece& staging = channel.staging[warp % kGroupWarps];
     unsigned use = 0;
     for (unsigned kv_use = 0;; ++kv_use) {
       kv_ring.wait_full(kv_use);
@@ -198,8 +205,7 @@ struct Backward {
       Cursor late = at;
       const auto addition = [&] {
         const int unseen_keys = max(late.block * kQueries + work.first_row - band.high, 0);
-        return Addition{uniform(late.slot(p, work)) * kBackwardWarps + warp,
-                        work.first_row / kKeys - unseen_keys / kKeys};
+        return DqChannel::Addition{late.slot(p, work), work.first_row / kKeys - unseen_keys / kKeys};
       };
       const auto step = [&](auto is_first) {
         const auto [head, block] = at;
@@ -266,7 +272,9 @@ struct Backward {
         if constexpr (!is_first) {
           wait_products<1>(dq);
           dscores_ring.release(use - 1);
-          writer.add(dq, addition());
+          channel.ring.wait_empty(use - 1);
+          staging.store(dq);
+          channel.send(addition());
         }
         wait_products<0>(dk, packed_dscores);
         q_ring.release(use);
@@ -290,7 +298,7 @@ struct Backward {
         dscores_ring.release(use - 1);
       }
       const Coordinates key = work.key;
-      const Addition last = addition();
+      const DqChannel::Addition last = addition();
       const int stored_rows = work.stored_keys - warp * 16;
       sync_warp();
       kv_ring.release(kv_use);
@@ -298,16 +306,20 @@ struct Backward {
       const auto store = [&](Fragment<Dim>& sum, float factor, const View& to) {
         sum.scale_rows({factor, factor});
         T* first = row_of<T>(to, key.batch, key.head, key.position + warp * 16);
-        store_rows<T>(sum, reinterpret_cast<char*>(&staging[warp]), static_cast<int>(to.shape[3]),
+        store_rows<T>(sum, reinterpret_cast<char*>(&staging), static_cast<int>(to.shape[3]),
                       [&](int row) { return row < stored_rows ? first + row * to.strides[2] : nullptr; });
       };
-      writer.drain();
+      channel.ring.wait_empty(steps > 0 ? use - 1 : use);
       store(dk, p.scale, p.dk);
       store(dv, p.gain, p.dv);
-      if (steps > 0) writer.add(dq, last);
+      sync_warp();
+      if (steps > 0) {
+        staging.store(dq);
+        channel.send(last);
+      }
     }
-    writer.drain();
-    wait_bulk_written();
+    channel.ring.wait_empty(use);
+    channel.send({});
   }
 };
 
@@ -328,6 +340,7 @@ __global__ void __launch_bounds__(kThreads, 1) attention_backward_kernel(const _
   if (warp < kGroupWarps) {
     shrink_registers<24>();
     if (warp == 0) block.load_tiles(p);
+    else if (warp <= 2 && elected()) block.channels[warp - 1].serve(p.scratch, warp - 1);
   } else {
     grow_registers<240>();
     block.differentiate(p, warp - kGroupWarps);
@@ -374,6 +387,7 @@ void run_for_shape(const AttentionArgs& args, const AttentionGradients& gradient
 
 void attention_backward(const AttentionArgs& args, const AttentionGradients& gradients) {
   context().kernel = "sm90 wgmma";
+  if (args.q.dtype == f32) return f32_attention_backward(args, gradients);
   (args.q.dtype == f16 ? run_for_shape<Half> : run_for_shape<BFloat16>)(args, gradients);
 }
 

@@ -2,7 +2,6 @@
 // One warp loads through TMA; each other warpgroup owns 64 queries, and runs one block's softmax while the tensor
 // cores multiply the previous block's weights by its values.
 
-#include <cstdlib>
 #include <retape/backends/gpu/attention/tiers.hpp>
 #include <retape/backends/gpu/sm90/wgmma.hpp>
 
@@ -22,8 +21,6 @@ struct Params {
   float factor;
   float gain;
   BadIndexFlag bad_sequence;
-  int turns;
-  float slack;
 };
 
 /// A tile of queries, as the loader describes it to the warpgroups. No rows means no more work.
@@ -104,22 +101,19 @@ struct Forward {
   }
 
   // The warpgroups issue their products in turn, so that one's softmax runs under another's products.
-  __device__ __forceinline__ static void take_turn(const Params& p, int group) {
-    if (p.turns) named_sync(kTurnBarrier + group, 2 * kGroupThreads);
-  }
-  __device__ __forceinline__ static void pass_turn(const Params& p, int group) {
-    if (p.turns) named_arrive(kTurnBarrier + (group + 1 == Groups ? 0 : group + 1), 2 * kGroupThreads);
+  __device__ __forceinline__ static void take_turn(int group) { named_sync(kTurnBarrier + group, 2 * kGroupThreads); }
+  __device__ __forceinline__ static void pass_turn(int group) {
+    named_arrive(kTurnBarrier + (group + 1 == Groups ? 0 : group + 1), 2 * kGroupThreads);
   }
 
   /// Lets blocks go by that only other warpgroups see.
-  __device__ __forceinline__ void skip(const Params& p, int group, int count, unsigned& use,
-                                       bool first_has_turn = true) {
+  __device__ __forceinline__ void skip(int group, int count, unsigned& use, bool first_has_turn = true) {
     for (int i = 0; i < count; ++i, ++use) {
       k_ring.wait_full(use);
       k_ring.release(use);
       if (i > 0 || first_has_turn) {
-        take_turn(p, group);
-        pass_turn(p, group);
+        take_turn(group);
+        pass_turn(group);
       }
       v_ring.wait_full(use);
       v_ring.release(use);
@@ -129,7 +123,7 @@ struct Forward {
   __device__ __forceinline__ void attend(const Params& p, int group) {
     const int warp_row = warp_id() % kGroupWarps * 16;
     const int rows[2] = {warp_row + fragment_row(0), warp_row + fragment_row(1)};
-    if (group == Groups - 1) pass_turn(p, group);
+    if (group == Groups - 1) pass_turn(group);
     unsigned use = 0;
     for (unsigned q_use = 0;; ++q_use) {
       q_ring.wait_full(q_use);
@@ -159,7 +153,7 @@ struct Forward {
       const auto weigh = [&](int block) {
         if constexpr (!Dropout) k_ring.release(use);
         if (!band.covers(kGroupRows, block * kKeys, kKeys)) mask(scores, band, rows, block * kKeys);
-        softmax.update(scores, p.factor, p.slack);
+        softmax.update(scores, p.factor, kSoftmaxSlack);
         if constexpr (Dropout) {
           const std::uint32_t* words = key_words[use % kStages] + fragment_column();
 #pragma unroll
@@ -172,9 +166,9 @@ struct Forward {
       };
 
       if (blocks.size() == 0) {
-        skip(p, group, loaded.size(), use, false);
+        skip(group, loaded.size(), use, false);
       } else {
-        skip(p, group, loaded.end - blocks.end, use);
+        skip(group, loaded.end - blocks.end, use);
         int block = blocks.end - 1;
         k_ring.wait_full(use);
         issue_abt<T>(scores, queries, group * kGroupRows, k[use % kStages]);
@@ -188,11 +182,11 @@ struct Forward {
 
         for (--block, ++use; block >= blocks.begin; --block, ++use) {
           k_ring.wait_full(use);
-          take_turn(p, group);
+          take_turn(group);
           issue_abt<T>(scores, queries, group * kGroupRows, k[use % kStages]);
           v_ring.wait_full(use - 1);
           issue_add_ab<T>(out, weights, v[(use - 1) % kStages]);
-          pass_turn(p, group);
+          pass_turn(group);
           wait_products<1>(scores);
           weigh(block);
           v_ring.hold_schedule(use - 1);
@@ -206,7 +200,7 @@ struct Forward {
         issue_add_ab<T>(out, weights, v[(use - 1) % kStages]);
         wait_products<0>(out, weights);
         v_ring.release(use - 1);
-        skip(p, group, blocks.begin - loaded.begin, use);
+        skip(group, blocks.begin - loaded.begin, use);
       }
 
       softmax.finish(p.gain);
@@ -258,8 +252,7 @@ void run(const AttentionArgs& args) {
                       TileOrder(args, TileOrder::Side::queries, Block::kQueries),
                       static_cast<float>(args.scale * kLog2E),
                       static_cast<float>(args.dropout.scale),
-                      bad_sequence_flag(),
-                      knob("TURNS", 1), float(knob("SLACK", 8))};
+                      bad_sequence_flag()};
   const int blocks = std::min(params.order.count(), properties().multiprocessors);
   launch(attention_forward_kernel<Block>,
          {.grid = blocks, .block = Block::kThreads, .shared_bytes = sizeof(Block), .early = true}, params);
@@ -276,6 +269,7 @@ void run_for_shape(const AttentionArgs& args) {
 
 void attention_forward(const AttentionArgs& args) {
   context().kernel = "sm90 wgmma";
+  if (args.q.dtype == f32) return f32_attention_forward(args);
   const bool dropout = args.dropout.query_words != nullptr;
   if (args.q.dtype == f16) dropout ? run_for_shape<Half, true>(args) : run_for_shape<Half, false>(args);
   else dropout ? run_for_shape<BFloat16, true>(args) : run_for_shape<BFloat16, false>(args);

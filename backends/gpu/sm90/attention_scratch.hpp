@@ -19,7 +19,7 @@ constexpr PiecePosition piece_position(int dim, int warp) {
 }
 
 /// A piece in the order of the registers that hold it, which makes every access to it a wide, coalesced one.
-struct Piece {
+struct alignas(128) Piece {
   float4 at[8][kWarpSize];
 
   __device__ __forceinline__ void store(const Fragment<64>& x) {

@@ -12,13 +12,6 @@ inline constexpr int kGroupWarps = 4;
 inline constexpr int kGroupThreads = kGroupWarps * kWarpSize;
 inline constexpr int kGroupRows = 64;
 
-/// Tells the compiler that the whole warp holds this value, so that it may live in a uniform register.
-__device__ __forceinline__ int uniform(int x) { return __shfl_sync(~0U, x, 0); }
-
-__device__ __forceinline__ Band uniform(const Band& x) {
-  return {uniform(x.rows), uniform(x.columns), uniform(x.low), uniform(x.high)};
-}
-
 /// True in one lane of the warp, always the same. Unlike a test of the lane, it keeps that lane's code uniform.
 __device__ __forceinline__ bool elected() {
   int chosen = 0;
@@ -181,12 +174,6 @@ __device__ __forceinline__ int next_tile(unsigned& counter, int tiles) {
   unsigned index = 0;
   if (lane_id() == 0) index = atomicInc(&counter, tiles - 1);
   return uniform(static_cast<int>(gridDim.x + index));
-}
-
-template <class Shared>
-__device__ __forceinline__ Shared& shared_memory() {
-  extern __shared__ __align__(1024) char swizzle_aligned[];
-  return *reinterpret_cast<Shared*>(swizzle_aligned);
 }
 
 }  // namespace retape::detail::gpu::sm90

@@ -43,8 +43,10 @@ CUtensorMap tensor_map(const View& x, int rows) {
 }
 
 bool serves_attention(const AttentionArgs& args) {
-  return size_of(args.q.dtype) == 2 && args.q.shape[3] <= 128 && !args.bias && !args.mask && has_plain_scale(args) &&
-         has_tensor_map(args.q) && has_tensor_map(args.k) && has_tensor_map(args.v) && has_aligned_rows(args.out);
+  const bool fits =
+      args.q.dtype == f32 ? args.q.shape[3] <= 64 && args.dropout.query_words == nullptr : args.q.shape[3] <= 128;
+  return fits && !args.bias && !args.mask && has_plain_scale(args) && has_tensor_map(args.q) &&
+         has_tensor_map(args.k) && has_tensor_map(args.v) && has_aligned_rows(args.out);
 }
 
 bool serves_attention(const AttentionGradients& gradients) {
