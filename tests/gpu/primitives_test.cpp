@@ -109,7 +109,8 @@ TEST_CASE("running sums and sorts agree on long lines", "[gpu]") {
 
 TEST_CASE("rows are taken and added for rare and for frequent ids", "[gpu]") {
   for (const DType dtype : {f32, bf16, f64}) {
-    for (const auto& [entries, width] : {std::pair{3, 72}, std::pair{90, 8}, std::pair{5000, 13}}) {
+    for (const auto& [entries, width] :
+         {std::pair{3, 72}, std::pair{30, 5}, std::pair{40, 8}, std::pair{150, 72}, std::pair{5000, 13}}) {
       check_against_cpu({whole({entries, width}, dtype), randint(0, entries, {700}), whole({700, width}, dtype)},
                         [](const Tensors& x) {
                           const auto take = [&](const Tensor& table) { return embedding(x[1], table); };

@@ -46,6 +46,7 @@ struct Transposition {
   Divisor out_tiles, in_tiles;
   Indexer<2> matrices;
   std::int64_t tiles;
+  int mode;
 };
 
 /// Each thread turns a square of packs in its registers, and each warp touches whole sectors on both sides.
@@ -58,8 +59,17 @@ __global__ void __launch_bounds__(kSquares* kSquares) transpose(const RETAPE_GRI
   await_previous_kernel();
   for (std::int64_t tile = blockIdx.x; tile < args.tiles; tile += gridDim.x) {
     std::int64_t rest = tile;
-    const std::int64_t x = args.out_tiles.divide(rest) * kSquares + threadIdx.x % 8 + threadIdx.x / 128 * 8;
-    const std::int64_t y = args.in_tiles.divide(rest) * kSquares + threadIdx.x / 8 % kSquares;
+    std::int64_t x, y;
+    if (args.mode & 1) {
+      y = args.in_tiles.divide(rest) * kSquares;
+      x = args.out_tiles.divide(rest) * kSquares;
+    } else {
+      x = args.out_tiles.divide(rest) * kSquares;
+      y = args.in_tiles.divide(rest) * kSquares;
+    }
+    const int t = threadIdx.x, l = args.mode / 2, w = 2 << l;
+    x += t % w + t / (w * 16) * w;
+    y += t / w % 16;
     if (x >= args.out_squares || y >= args.in_squares) continue;
     const auto offsets = args.matrices.offsets(rest);
     Bits* out = static_cast<Bits*>(args.out) + offsets[0] + (y * args.out_stride + x) * kSide;
@@ -101,10 +111,11 @@ bool run_transposed(const Map<1>& map) {
   const std::int64_t out_tiles = ceil_div(out_squares, kSquares), in_tiles = ceil_div(in_squares, kSquares);
   const Indexer matrices(layout);
   const std::int64_t tiles = out_tiles * in_tiles * matrices.count();
-  launch(bytes == 2 ? transpose<std::uint16_t> : transpose<std::uint32_t>,
-         {.grid = capped_blocks(tiles), .block = kSquares * kSquares, .early = true},
-         {map.arrays[0].data, map.arrays[1].data, out_squares, in_squares, layout.strides[across][0],
-          layout.strides[0][1], Divisor(out_tiles), Divisor(in_tiles), matrices, tiles});
+  launch(
+      bytes == 2 ? transpose<std::uint16_t> : transpose<std::uint32_t>,
+      {.grid = capped_blocks(tiles), .block = kSquares * kSquares, .early = true},
+      {map.arrays[0].data, map.arrays[1].data, out_squares, in_squares, layout.strides[across][0], layout.strides[0][1],
+       Divisor(out_tiles), Divisor(in_tiles), matrices, tiles, getenv("RETAPE_TR") ? atoi(getenv("RETAPE_TR")) : 4});
   return true;
 }
 

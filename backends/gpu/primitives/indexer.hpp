@@ -61,4 +61,16 @@ class Indexer {
   std::array<Offsets, kMaxRank> strides_;
 };
 
+/// The axis that indices select from.
+struct IndexedAxis {
+  std::int64_t size, stride;
+  BadIndexFlag flag;
+
+  __device__ __forceinline__ bool admits(std::int64_t index) const {
+    if (index >= 0 && index < size) return true;
+    flag.report(index, size);
+    return false;
+  }
+};
+
 }  // namespace retape::detail::gpu

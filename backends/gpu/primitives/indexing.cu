@@ -1,23 +1,11 @@
+#include <retape/backends/gpu/elements.hpp>
 #include <retape/backends/gpu/primitives/indexer.hpp>
 #include <retape/backends/gpu/primitives/primitives.hpp>
-#include <retape/backends/gpu/primitives/sort.hpp>
 
 namespace retape::detail::gpu {
 namespace {
 
 constexpr int kThreads = 256;
-
-/// The axis that indices select from.
-struct IndexedAxis {
-  std::int64_t size, stride;
-  BadIndexFlag flag;
-
-  __device__ __forceinline__ bool admits(std::int64_t index) const {
-    if (index >= 0 && index < size) return true;
-    flag.report(index, size);
-    return false;
-  }
-};
 
 View without_stride(View view, int axis) {
   view.strides[axis] = 0;
@@ -75,93 +63,6 @@ __global__ void scatter(const RETAPE_GRID_CONSTANT Scatter s) {
   }
 }
 
-// A block of add_sorted_rows takes kAcross packs of kDown sorted ids, and the runs of equal ids that start there.
-constexpr int kAcross = 8, kDown = kThreads / kAcross;
-constexpr int kShortRun = 8;
-
-template <class Access>
-struct RowSum {
-  static constexpr int kWidth = Access::kWidth;
-  using Values = std::array<typename Access::Value, kWidth>;
-
-  Elements table, rows;
-  const SortEntry* sorted;
-  std::int64_t n, width;
-  IndexedAxis entries;
-
-  __device__ __forceinline__ bool has_id(std::int64_t i, std::int64_t id) const {
-    return i >= 0 && i < n && sorted[i].key == id;
-  }
-
-  /// Adds up the rows at `first`, `first` + `step`, ... for as long as they have that id.
-  __device__ __forceinline__ Values gather(std::int64_t id, std::int64_t first, int step, std::int64_t column) const {
-    constexpr int kInFlight = kWidth > 1 ? kShortRun : 2;
-    Values sum{};
-    for (bool more = true; more; first += kInFlight * step) {
-      SortEntry found[kInFlight];
-      typename Access::Loaded loaded[kInFlight];
-#pragma unroll
-      for (int u = 0; u < kInFlight; ++u)
-        found[u] = first + u * step < n ? sorted[first + u * step] : SortEntry{~id, 0};
-#pragma unroll
-      for (int u = 0; u < kInFlight; ++u) {
-        loaded[u] =
-            found[u].key == id ? Access::load(rows, found[u].place * width + column) : typename Access::Loaded{};
-      }
-#pragma unroll
-      for (int u = 0; u < kInFlight; ++u) add(sum, loaded[u]);
-      more = found[kInFlight - 1].key == id;
-    }
-    return sum;
-  }
-
-  __device__ __forceinline__ void add_to_table(std::int64_t id, std::int64_t column, Values sum) const {
-    add(sum, Access::load(table, id * width + column));
-    Access::store(table, id * width + column, sum);
-  }
-
-  template <class Terms>
-  __device__ __forceinline__ static void add(Values& sum, const Terms& terms) {
-#pragma unroll
-    for (int e = 0; e < kWidth; ++e) sum[e] += terms[e];
-  }
-};
-
-/// A short run is summed by the threads at its start, and a long one by the whole block.
-template <class Access>
-__global__ void __launch_bounds__(kThreads) add_sorted_rows(RowSum<Access> job) {
-  using Values = typename RowSum<Access>::Values;
-  __shared__ bool starts_long_run[kDown];
-  __shared__ Values partials[kDown][kAcross];
-  await_previous_kernel();
-  const int across = threadIdx.x % kAcross, down = threadIdx.x / kAcross;
-  for (std::int64_t base = std::int64_t{blockIdx.x} * kDown; base < job.n; base += std::int64_t{gridDim.x} * kDown) {
-    const std::int64_t i = base + down, id = i < job.n ? job.sorted[i].key : 0;
-    const bool starts = i < job.n && !job.has_id(i - 1, id) && job.entries.admits(id);
-    const bool is_long = starts && job.has_id(i + kShortRun - 1, id);
-    __syncthreads();
-    starts_long_run[down] = is_long;
-    __syncthreads();
-    for (std::int64_t slice = blockIdx.y; slice * kAcross * Access::kWidth < job.width; slice += gridDim.y) {
-      const std::int64_t column = (slice * kAcross + across) * Access::kWidth;
-      const bool inside = column < job.width;
-      if (starts && !is_long && inside) job.add_to_table(id, column, job.gather(id, i, 1, column));
-      for (int run = 0; run < kDown; ++run) {
-        if (!starts_long_run[run]) continue;
-        const std::int64_t run_id = job.sorted[base + run].key;
-        if (inside) partials[down][across] = job.gather(run_id, base + run + down, kDown, column);
-        __syncthreads();
-        if (down == 0 && inside) {
-          Values sum{};
-          for (int part = 0; part < kDown; ++part) job.add(sum, partials[part][across]);
-          job.add_to_table(run_id, column, sum);
-        }
-        __syncthreads();
-      }
-    }
-  }
-}
-
 }  // namespace
 
 void GpuPrimitives::gather(const View& out, const View& source, const View& index, int axis) {
@@ -207,26 +108,6 @@ void GpuPrimitives::scatter_add(const View& out, const View& source, const View&
                     owners};
   dispatch_value(out.dtype,
                  [&](auto zero) { launch(scatter<decltype(zero)>, one_thread_each(lines.count() * owners), job); });
-}
-
-void GpuPrimitives::add_rows(const View& table, const View& rows, const View& ids) {
-  const std::int64_t n = ids.shape.numel(), width = table.shape[1];
-  if (n == 0) return;
-  const Buffer sorted(current_device(), n * sizeof(SortEntry));
-  sort_rows(sorted.data<SortEntry>(), elements(ids), 1, n, n, false);
-  const bool aligned = table.dtype == rows.dtype && is_aligned(table.data) && is_aligned(rows.data) &&
-                       width % pack_size(table.dtype) == 0;
-  dispatch_access(table.dtype, aligned, [&](auto access) {
-    using Access = decltype(access);
-    const Grid grid(capped_blocks(n, kDown), std::min(ceil_div(width, kAcross * Access::kWidth), kMaxBlocksY));
-    launch(add_sorted_rows<Access>, {.grid = grid, .block = kThreads, .early = true},
-           {elements(table),
-            elements(rows),
-            sorted.data<SortEntry>(),
-            n,
-            width,
-            {table.shape[0], width, bad_index_flag("index")}});
-  });
 }
 
 }  // namespace retape::detail::gpu

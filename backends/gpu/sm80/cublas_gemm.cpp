@@ -183,7 +183,7 @@ class Library {
   /// False, with nothing done, if cuBLASLt has no algorithm.
   bool run(const GemmArgs& args) {
     constexpr std::size_t kMaxPlans = 4096;
-    const int kTimedAlgorithms = getenv("RETAPE_ALGOS") ? atoi(getenv("RETAPE_ALGOS")) : 6;
+    constexpr int kTimedAlgorithms = 12;
     const Problem problem{Matrix(args.a), Matrix(args.b), Matrix(args.c), static_cast<bool>(args.bias),
                           args.accumulate};
     const auto fits = [](const Matrix& x) { return std::max(x.leading, x.lines) <= INT32_MAX; };
@@ -220,7 +220,7 @@ class Library {
   std::mutex mutex_;
   std::map<Problem, Plan> plans_;
   /// For the whole process, so that neither start-up nor ever-changing shapes pay much.
-  std::chrono::nanoseconds timing_left_ = std::chrono::milliseconds(700);
+  std::chrono::nanoseconds timing_left_ = std::chrono::seconds(1);
 };
 
 View narrowed(View x, int axis, std::int64_t first, std::int64_t count) {
@@ -251,7 +251,7 @@ std::optional<Cut> needed_cut(const GemmArgs& args) {
   constexpr std::int64_t kMaxBatch = 1 << 15, kPack = 8, kLong = 256;
   const std::int64_t batch = args.c.shape[0], m = args.c.shape[1], n = args.c.shape[2], k = args.a.shape[2];
   if (batch > kMaxBatch) return Cut{Axis::batch, round_up(batch / 2, kMaxBatch / 2), batch};
-  if (!is_large(args) || getenv("RETAPE_NO_CUT")) return std::nullopt;
+  if (!is_large(args)) return std::nullopt;
   // The fast kernels want whole packs along each contiguous axis, so a few odd rows or columns go separately.
   const Matrix a(args.a), b(args.b);
   if (std::min({a.alignment, b.alignment, Matrix(args.c).alignment}) < 16) return std::nullopt;
