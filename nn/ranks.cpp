@@ -28,7 +28,13 @@ ProcessGroup* start_under_launcher() {
   void* const module = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);  // MPI's own plugins need its symbols
   void* const start = module != nullptr ? dlsym(module, "retape_start_mpi") : nullptr;
   if (start == nullptr) fail<DeviceError>("cannot load MPI: {}", dlerror());
-  return &reinterpret_cast<decltype(&retape_start_mpi)>(start)();
+  ProcessGroup& group = reinterpret_cast<decltype(&retape_start_mpi)>(start)();
+  // Under another MPI's launcher each process would take itself for the only one.
+  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"})
+    if (const char* count = std::getenv(name); count != nullptr && count != std::to_string(group.count()))
+      fail<DeviceError>("the launcher started {} ranks, but MPI sees {}; use the mpirun that retape was built with",
+                        count, group.count());
+  return &group;
 }
 
 }  // namespace
