@@ -85,9 +85,9 @@ struct ChunkOutputs {
 };
 
 /// Makes the logits of some rows at a time, turns them into their gradient in place, and multiplies that out.
-/// x is [rows, width] with rows > 0; the target and the optional upstream gradient are [rows].
-void run_in_chunks(const Tensor& x, const Tensor& weight, const Tensor& target, const Tensor& upstream,
-                   const CrossEntropyOptions& options, const ChunkOutputs& out) {
+/// x is [rows, width] with rows > 0; the target is [rows]. The factor and upstream are those of CrossEntropyArgs.
+void run_in_chunks(const Tensor& x, const Tensor& weight, const Tensor& target, const Tensor& factor,
+                   const Tensor& upstream, const CrossEntropyOptions& options, const ChunkOutputs& out) {
   // An eighth of the rows, but enough for a matrix product to run at full speed and no more.
   constexpr std::int64_t kTile = 128, kMostRows = 4096, kFewestLogits = std::int64_t{1} << 22;
   const std::int64_t rows = x.size(0), classes = weight.size(0);
@@ -105,6 +105,7 @@ void run_in_chunks(const Tensor& x, const Tensor& weight, const Tensor& target, 
 
     detail::CrossEntropyArgs args = arguments(view(logits), part(target), options);
     args.losses = view(part(out.losses));
+    args.factor = view(factor);
     args.upstream = view(part(upstream));
     if (out.dx.defined() || out.dweight.defined()) args.dlogits = args.logits;
     row_kernels(x).cross_entropy(args);
@@ -186,18 +187,21 @@ Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor&
 
   const std::int64_t rows = target.numel();
   const Tensor inputs = dense_matrix(x), weights = dense_matrix(weight);
-  const Tensor classes = detail::raw_contiguous(target).reshape({rows}), factor = mean_factor(x, classes, options);
+  const Tensor classes = detail::raw_contiguous(target).reshape({rows});
+  // Divided by the count before the loss is scaled, f16 gradients would underflow.
+  Tensor early_factor = mean_factor(x, classes, options), late_factor;
+  if (x.dtype() == f16) std::swap(early_factor, late_factor);
   // A single loss gets its gradients now, and backward only scales them. Separate losses make their logits again.
   const bool separate = options.reduction == Reduction::none;
   ChunkOutputs out;
   if (!separate && rows > 0) out = empty_gradients(inputs, weights, needs_grad(x), needs_grad(weight));
   const Tensor losses = empty(target.shape(), detail::accumulator_options(x));
   out.losses = losses.reshape({rows});
-  if (rows > 0) run_in_chunks(inputs, weights, classes, {}, options, out);
+  if (rows > 0) run_in_chunks(inputs, weights, classes, early_factor, {}, options, out);
   Tensor loss = reduced(losses, options.reduction);
-  if (factor.defined()) loss = loss * factor;
+  if (late_factor.defined()) loss = loss * late_factor;
 
-  const auto saved = separate ? std::vector{inputs, weights, classes} : std::vector{out.dx, out.dweight, factor};
+  const auto saved = separate ? std::vector{inputs, weights, classes} : std::vector{out.dx, out.dweight, late_factor};
   record("linear_cross_entropy", {x, weight}, {loss}, saved,
          [options, rows, x_shape = x.shape(), weight_shape = weight.shape(), type = x.options()](Backward& backward) {
            ChunkOutputs gradients;
@@ -207,7 +211,7 @@ Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor&
              if (backward.saved(2).defined()) scale = scale * backward.saved(2);
            } else if (rows > 0) {
              gradients = empty_gradients(backward.saved(0), backward.saved(1), backward.needs(0), backward.needs(1));
-             run_in_chunks(backward.saved(0), backward.saved(1), backward.saved(2), per_row(scale, rows), options,
+             run_in_chunks(backward.saved(0), backward.saved(1), backward.saved(2), {}, per_row(scale, rows), options,
                            gradients);
              scale = detail::raw_full({}, 1, scale.options());
            }

@@ -14,6 +14,13 @@ struct SumTarget {
   void* out;
   DType dtype;
   bool accumulate;
+
+  template <class Action>
+  __device__ __forceinline__ void visit(std::int64_t column, const Action& action) const {
+    if (dtype == f32) action(static_cast<float*>(out) + column);
+    else if (dtype == f16) action(static_cast<Half*>(out) + column);
+    else action(static_cast<BFloat16*>(out) + column);
+  }
 };
 
 template <class T>
@@ -30,6 +37,9 @@ __global__ void column_sums_kernel(SumTarget first, SumTarget second, std::int64
   const std::int64_t start = std::int64_t{blockIdx.x} * quads * 4, column = start + thread % quads * 4;
   await_previous_kernel();
 
+  const bool finishes = thread < quads * 4 && start + thread < width;
+  float total = 0;
+  if (finishes && target.accumulate) target.visit(start + thread, [&](const auto* old) { total = to_float(*old); });
   Floats<4> sums{};
   if (column < width) {
 #pragma unroll 8
@@ -41,13 +51,10 @@ __global__ void column_sums_kernel(SumTarget first, SumTarget second, std::int64
   }
   table[thread] = Pack<float>::from(sums);
   __syncthreads();
-  for (int i = thread; i < quads * 4 && start + i < width; i += kBlock) {
-    float total = 0;
-    for (int lane = 0; lane < lanes; ++lane) total += table[lane * quads + i / 4].words[i % 4];
-    if (target.dtype == f32) deposit(static_cast<float*>(target.out) + start + i, total, target.accumulate);
-    else if (target.dtype == f16) deposit(static_cast<Half*>(target.out) + start + i, total, target.accumulate);
-    else deposit(static_cast<BFloat16*>(target.out) + start + i, total, target.accumulate);
-  }
+  if (!finishes) return;
+#pragma unroll 4
+  for (int lane = 0; lane < lanes; ++lane) total += table[lane * quads + thread / 4].words[thread % 4];
+  target.visit(start + thread, [&](auto* out) { deposit(out, total, false); });
 }
 
 /// `packs` whole packs come first, then single elements.
@@ -98,7 +105,8 @@ void ColumnSums::finish() const {
     if (view) targets[wanted++] = {partials(sink).data, view.data, view.dtype, accumulate};
   }
   // About eight loads for each thread, which can all be in flight together.
-  const auto lanes = static_cast<int>(std::min<std::uint64_t>(std::bit_ceil<std::uint64_t>(ceil_div(groups_, 8)), 64));
+  const auto lanes =
+      static_cast<int>(std::bit_ceil<std::uint64_t>(std::clamp<std::int64_t>(ceil_div(groups_, 8), 4, 64)));
   launch(column_sums_kernel, {.grid = {ceil_div(width_, 4 * kBlock / lanes), wanted}, .block = kBlock, .early = true},
          targets[0], targets[1], width_, stride_, static_cast<int>(groups_), lanes);
 }

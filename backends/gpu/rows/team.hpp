@@ -78,7 +78,7 @@ class Team {
     const std::int64_t slice_start = std::int64_t{blockIdx.x} * plan.packs * span();
     column_ = pinned(slice_start + offset);
     const auto remaining = static_cast<int>(std::min<std::int64_t>(plan.width - slice_start, 1 << 30)) - offset;
-    packs_ = live_packs_ = pinned(std::min(ceil_div(std::max(remaining, 0), span()), plan.packs));
+    packs_ = live_packs_ = std::min(ceil_div(std::max(remaining, 0), span()), plan.packs);
     if (column_ < 0) head_ = kWhole << shift & kWhole;
     tail_ = kWhole >> std::clamp((packs_ - 1) * span() + kSize - remaining, 0, +kSize);
     slots_ = pinned(warp_id() * plan.stages * stage_size() + lane_id() * kSize);
