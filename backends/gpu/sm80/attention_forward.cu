@@ -56,9 +56,10 @@ void run(const AttentionArgs& args) {
                        is_aligned_throughout(args),
                        bad_sequence_flag()};
 
-  // As many parts as give each multiprocessor two blocks.
+  // As many parts as fill the multiprocessors once.
+  const int resident = properties().multiprocessors * knob("RES", L::kThreads == kWarpSize ? 6 : kResidentBlocks);
   const auto most_parts = static_cast<int>(std::clamp<std::int64_t>(args.k.shape[2] / L::kBlock, 1, +kMaxParts));
-  const int parts = decoding ? std::clamp(2 * properties().multiprocessors / params.order.count(), 1, most_parts) : 1;
+  const int parts = decoding ? std::clamp(resident / params.order.count(), 1, most_parts) : 1;
   const std::int64_t queries = args.q.shape.product(0, 3);
   std::optional<Buffer> scratch;
   if (parts > 1) {
@@ -95,6 +96,11 @@ void attention_forward(const AttentionArgs& args) {
       constexpr int kRowBytes = dim * sizeof(T);
       if constexpr (kRowBytes <= 256) {
         if (plain) return run<Layout<T, dim, 2, dim == 64 ? 64 : 32, false>>(args);
+      }
+      if constexpr (kRowBytes <= 256 && kPieces<T> == 1) {
+        // Only one warp of a block would have rows, so more and smaller blocks get through the keys sooner.
+        if (knob("ONE", 1) && is_decoding(args) && args.q.shape[2] * group_size(args) <= 16)
+          return run<Layout<T, dim, 1, 32, true, WarpProducts, 1>>(args);
       }
       run<Layout<T, dim, 1, std::min(64, 16384 / kRowBytes), true>>(args);
     });

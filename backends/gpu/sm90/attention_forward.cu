@@ -35,12 +35,14 @@ struct Forward {
   static constexpr int kQueries = Groups * kGroupRows;
   static constexpr int kThreads = (Groups + 1) * kGroupThreads;
   static constexpr unsigned kStages = Dim == 64 ? 4 : 2;
+  /// Two narrow groups serve short sequences, where several whole tiles must be in flight to keep memory busy.
+  static constexpr unsigned kQueryStages = Dim == 64 && Groups == 2 ? 4 : 2;
 
-  SharedTile<kQueries, Dim> q[2];
+  SharedTile<kQueries, Dim> q[kQueryStages];
   SharedTile<kKeys, Dim> k[kStages], v[kStages];
   std::uint32_t key_words[kStages][kKeys];
-  Work work[2];
-  Ring<2> q_ring;
+  Work work[kQueryStages];
+  Ring<kQueryStages> q_ring;
   Ring<kStages> k_ring, v_ring;
 
   __device__ __forceinline__ void init() {
@@ -65,9 +67,9 @@ struct Forward {
       Barrier& q_full = q_ring.wait_empty(q_use);
       if (elected()) {
         const Coordinates query{static_cast<int>(s.first_query) + tile.first_row, tile.head, batch};
-        work[q_use % 2] = {band, query, first_key + band.columns < p.args.k.shape[2]};
+        work[q_use % kQueryStages] = {band, query, first_key + band.columns < p.args.k.shape[2]};
         q_full.arrive_expecting(q[0].kBytes);
-        q[q_use % 2].load(p.q, query, q_full);
+        q[q_use % kQueryStages].load(p.q, query, q_full);
       }
       ++q_use;
 
@@ -95,7 +97,7 @@ struct Forward {
     }
     Barrier& q_full = q_ring.wait_empty(q_use);
     if (elected()) {
-      work[q_use % 2].band.rows = 0;
+      work[q_use % kQueryStages].band.rows = 0;
       q_full.arrive();
     }
   }
@@ -127,13 +129,13 @@ struct Forward {
     unsigned use = 0;
     for (unsigned q_use = 0;; ++q_use) {
       q_ring.wait_full(q_use);
-      const Work& tile = work[q_use % 2];
+      const Work& tile = work[q_use % kQueryStages];
       const Band whole = uniform(tile.band);
       if (whole.rows == 0) return;
       const Band band = whole.from(group * kGroupRows);
       const Range loaded = whole.blocks(kQueries, kKeys);
       const Range blocks = band.blocks(kGroupRows, kKeys);
-      auto& queries = q[q_use % 2];
+      auto& queries = q[q_use % kQueryStages];
       const auto first_index = [&] {
         return query_index(p.args, tile.query.batch, tile.query.head, tile.query.position + group * kGroupRows);
       };
