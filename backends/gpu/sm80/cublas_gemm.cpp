@@ -63,7 +63,7 @@ struct Matrix {
 
 struct Problem {
   Matrix a, b, c;
-  bool bias, accumulate;
+  bool bias;
 
   auto operator<=>(const Problem&) const = default;
 };
@@ -175,6 +175,12 @@ bool is_large(const GemmArgs& args) {
   return size_of(args.a.dtype) == 2 && args.c.shape[0] == 1 && args.c.shape.numel() * args.a.shape[2] >= (1LL << 31);
 }
 
+bool may_time(const GemmArgs& args) {
+  constexpr std::int64_t kLargestSpare = 8 << 20;  // elements; a larger copy of c would show in the peak memory
+  return !modes().deterministic && context().capture == nullptr &&
+         (!args.accumulate || args.c.shape.numel() <= kLargestSpare);
+}
+
 /// One device's handle and plans.
 class Library {
  public:
@@ -184,8 +190,7 @@ class Library {
   bool run(const GemmArgs& args) {
     constexpr std::size_t kMaxPlans = 4096;
     constexpr int kTimedAlgorithms = 12;
-    const Problem problem{Matrix(args.a), Matrix(args.b), Matrix(args.c), static_cast<bool>(args.bias),
-                          args.accumulate};
+    const Problem problem{Matrix(args.a), Matrix(args.b), Matrix(args.c), static_cast<bool>(args.bias)};
     const auto fits = [](const Matrix& x) { return std::max(x.leading, x.lines) <= INT32_MAX; };
     // The heuristic cannot be told of a bias that is less aligned than c.
     const std::uint32_t bias_alignment = std::min(problem.c.alignment, 16U);
@@ -197,7 +202,7 @@ class Library {
     Plan& plan =
         plans_.try_emplace(problem, handle_, problem, args, is_large(args) ? kTimedAlgorithms : 1).first->second;
     if (!plan.is_possible()) return false;
-    if (plan.wants_timing() && timing_left_.count() > 0 && !modes().deterministic && context().capture == nullptr) {
+    if (plan.wants_timing() && timing_left_.count() > 0 && may_time(args)) {
       const auto start = std::chrono::steady_clock::now();
       plan.time_algorithms(args);
       timing_left_ -= std::chrono::steady_clock::now() - start;
