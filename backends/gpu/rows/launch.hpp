@@ -36,6 +36,8 @@ struct Total {
 };
 
 struct NoLink {
+  static constexpr bool kFillsBlock = false;
+
   __device__ explicit NoLink(const RowPlan& /*plan*/) {}
 };
 

@@ -40,6 +40,8 @@ __device__ __forceinline__ Summary merge_lanes(Summary summary, int lanes) {
 /// Combines the slices of a row through memory, across two launches.
 template <class Summary>
 struct MemoryLink {
+  static constexpr bool kFillsBlock = false;  // whether a team is known to be its whole block
+
   __device__ explicit MemoryLink(const RowPlan& /*plan*/) {}
 
   /// What this thread brings to its block's reduction.
@@ -71,7 +73,7 @@ class Team {
   /// Packs are cut where the anchor's rows are aligned.
   __device__ __forceinline__ Team(const RowPlan& plan, const Inputs& inputs, const Matrix<T>& anchor)
       : plan_(plan), inputs_(inputs), link_(plan) {
-    index_ = static_cast<int>(threadIdx.x / static_cast<unsigned>(plan.team));
+    index_ = Link::kFillsBlock ? 0 : static_cast<int>(threadIdx.x / static_cast<unsigned>(plan.team));
     row_ = std::int64_t{blockIdx.y} * plan.teams + index_;
     const auto first = reinterpret_cast<std::uintptr_t>(anchor.data) / sizeof(T) + row_ * anchor.stride;
     const int shift = kTidy ? 0 : static_cast<int>(first % kSize), offset = member() * kSize - shift;

@@ -23,6 +23,8 @@ __device__ __forceinline__ std::uint32_t peer_address(const void* pointer, int b
 template <class Summary>
 class ClusterLink {
  public:
+  static constexpr bool kFillsBlock = true;
+
   __device__ __forceinline__ explicit ClusterLink(const RowPlan& /*plan*/) {
     if (threadIdx.x < 2) {
       asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\n\tfence.mbarrier_init.release.cluster;" ::"r"(
