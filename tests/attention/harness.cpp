@@ -19,6 +19,7 @@ namespace {
 
 constexpr int kMostLinesForAKernel = 10;
 constexpr std::array kNames{"o", "lse", "dq", "dk", "dv", "dbias", "o(no grad)"};
+constexpr std::size_t kDq = 2;
 
 std::string describe(const Trial& t) {
   std::string text =
@@ -123,6 +124,16 @@ struct Inputs {
     return {outcome.out, outcome.lse, outcome.dq, outcome.dk, outcome.dv, outcome.dbias, plain};
   }
 
+  /// The scores' gradient is p (dp - delta), with delta = dout . out. Where a query sees only a key or two, the
+  /// difference can be far smaller than its terms, and still bears their rounding: relatively one unit of the dtype,
+  /// on a size of t = |dout * out| for each query. An upstream gradient of +-t on the lse puts p t in its place, so
+  /// the dq, dk and dbias that come out are what cancelled. With n keys they are about 1 / sqrt(n) of the true ones.
+  std::vector<Tensor> cancelled_terms(const Tensor& out) const {
+    const Tensor size = sqrt(sum(square(dout * out), -1));
+    const Outcome terms = differentiate(q, k, v, options, zeros_like(dout), where(rand_like(size) < 0.5, size, -size));
+    return {{}, {}, terms.dq, terms.dk, {}, terms.dbias, {}};
+  }
+
   Tensor q, k, v, dout, dlse;
   AttentionOptions options;
   RandomState random{.seed = random_state().draws, .draws = 1U << 20U};
@@ -223,14 +234,19 @@ void Report::check(const Trial& trial) {
   std::array<double, kNames.size()> sizes{}, limits{};
   {
     const NaiveOps twin;
-    expected = inputs.for_reference().run(kernels);
+    const Inputs reference = inputs.for_reference();
+    expected = reference.run(kernels);
+    // Uniform inputs cancel in every row, and are held to a stated error all the same.
+    const std::vector<Tensor> cancelled =
+        t.uniform ? std::vector<Tensor>(kNames.size()) : reference.cancelled_terms(expected[0]);
     const std::vector<Tensor> naive = t.against_naive ? inputs.run(kernels) : std::vector<Tensor>{};
     const double usual_size = norm(inputs.dout.to(f64)) * t.v_scale;
     for (std::size_t i = 0; i < expected.size(); ++i) {
       if (!expected[i].defined()) continue;
       sizes[i] = norm(masked_fill(expected[i], expected[i] == -INFINITY, 0));
       if (sizes[i] < 1e-13 * usual_size) sizes[i] = usual_size;  // with one key, say, dq is zero
-      limits[i] = t.tolerance > 0 ? t.tolerance : default_tolerance(t.dtype);
+      if (cancelled[i].defined()) sizes[i] = std::max(sizes[i], norm(cancelled[i]));
+      limits[i] = i == kDq && t.dq_tolerance > 0 ? t.dq_tolerance : default_tolerance(t.dtype);
       if (t.against_naive) limits[i] = 2 * norm(difference(naive[i], expected[i])) / sizes[i];
     }
   }

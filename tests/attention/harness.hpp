@@ -52,7 +52,7 @@ struct Trial {
   Memory memory = Memory::contiguous;
   bool uniform = false;
   double v_scale = 1;
-  double tolerance = 0;        // 0 for the dtype's own
+  double dq_tolerance = 0;     // 0 for that of the dtype
   bool against_naive = false;  // instead allow twice the error of the naive op in the same dtype
   bool naive_too = false;      // hold the naive op to the tolerance as well
 };

@@ -1,6 +1,9 @@
 // Fused attention against its naive twin in f64, on random inputs.
 
+#include <fmt/core.h>
+
 #include <algorithm>
+#include <array>
 #include <random>
 #include <retape/core/modes.hpp>
 #include <retape/core/random.hpp>
@@ -215,7 +218,7 @@ TEST_CASE("attention keeps the accuracy of its dtype", "[device]") {
       trial.v_scale = v_scale;
       report.check(trial);
       trial.uniform = true;
-      trial.tolerance = 1e-4;  // dq cancels heavily here; plain f32 arithmetic leaves 2.5e-5
+      trial.dq_tolerance = 1e-4;  // dq cancels heavily here; plain f32 arithmetic leaves 2.5e-5
       report.check(trial);
     }
     for (const DType dtype : {bf16, f16}) {
@@ -226,6 +229,66 @@ TEST_CASE("attention keeps the accuracy of its dtype", "[device]") {
     }
   }
   CHECK(report.faults() == 0);
+}
+
+TEST_CASE("one huge row costs the other rows of f32 attention no accuracy", "[device]") {
+  manual_seed(7);
+  Report report;
+  const std::int64_t n = full_suite() ? 200 : 70;
+  const Tensor row = arange(n, {.device = device()}), last = (row == n - 1).unsqueeze(1),
+               fifth = (row == 5).unsqueeze(1);
+  for (const std::int64_t dim : {32, 64}) {
+    const Tensor q = randn({1, 2, n, dim}, {.device = device()}), k = randn_like(q), v = randn_like(q),
+                 dout = randn_like(q);
+    // The huge row itself is left out. A huge query or gradient rightly swamps dk and dv.
+    const auto check = [&](const std::string& name, const std::vector<Tensor>& x, const AttentionOptions& options,
+                           const Tensor& huge, std::size_t results) {
+      const auto others = [&](const Outcome& r, std::size_t i) {
+        return masked_fill(std::array{r.out, r.dq, r.dk, r.dv}.at(i), huge, 0);
+      };
+      const Outcome expected = [&] {
+        const NaiveOps twin;
+        return differentiate(x[0].to(f64), x[1].to(f64), x[2].to(f64), options, x[3].to(f64));
+      }();
+      for_each_tier([&] {
+        const Outcome actual = differentiate(x[0], x[1], x[2], options, x[3]);
+        for (std::size_t i = 0; i < results; ++i) {
+          const double error = relative_error(others(actual, i), others(expected, i));
+          report.add(actual.kernels, fmt::format("f32 D{} huge {}", dim, name),
+                     error <= 1e-5 ? "" : fmt::format(" {} {:.2g}", std::array{"o", "dq", "dk", "dv"}.at(i), error));
+        }
+      });
+    };
+    check("masked key", {q, masked_fill(k, fifth, 1e30), masked_fill(v, fifth, 1e30), dout}, {.mask = row != 5}, fifth,
+          4);
+    check("future key",
+          {masked_fill(q, last, 0), masked_fill(k, last, 1e30), masked_fill(v, last, 1e30), masked_fill(dout, last, 0)},
+          {.causal = true}, last, 4);
+    check("query", {masked_fill(q, fifth, 1e30), k, v, dout}, {}, fifth, 2);
+    check("gradient", {q, k, v, masked_fill(dout, fifth, 1e30)}, {}, fifth, 2);
+  }
+  CHECK(report.faults() == 0);
+}
+
+TEST_CASE("attention picks the winning key among scores so large that their rounding exceeds 1", "[device]") {
+  manual_seed(8);
+  constexpr std::int64_t kLength = 150, kWinner = 77;
+  for (const auto& kind : {std::pair{f32, 3e3}, {f16, 1e4}, {bf16, 3e4}}) {
+    const auto near = [&] { return (randn({1, 2, kLength, 64}, {.device = device()}) * 0.01 + 1) * kind.second; };
+    const Tensor lead = where(arange(kLength, {.device = device()}) == kWinner, 1.1, 1.0).unsqueeze(1);
+    const Tensor q = near().to(kind.first), k = (near() * lead).to(kind.first), v = randn_like(k);
+    for_each_tier([&] {
+      for (const std::int64_t queries : {kLength, std::int64_t{1}}) {
+        for (const bool causal : {false, true}) {
+          const Tensor out = attention(q.slice(2, 0, queries), k, v, {.causal = causal});
+          INFO(last_kernel() << ' ' << kind.first << " queries " << queries << " causal " << causal);
+          CHECK(all(isfinite(out)).item<bool>());
+          const Tensor seeing = out.slice(2, causal && queries > 1 ? kWinner : 0, queries);
+          CHECK(close(seeing, v.slice(2, kWinner, kWinner + 1).expand(seeing.shape()), tolerance_of(kind.first)));
+        }
+      }
+    });
+  }
 }
 
 TEST_CASE("the deterministic backward of attention repeats bit for bit", "[device]") {
