@@ -82,6 +82,25 @@ struct Winner {
   }
 };
 
+template <class State, int kWidth, class Loaded>
+__device__ __forceinline__ State reduce_pack(const Loaded& values, std::int64_t place, const Reduction& r) {
+  State state = State::of(values[0], place);
+  [[maybe_unused]] int winner = 0;
+#pragma unroll
+  for (int e = 1; e < kWidth; ++e) {
+    if constexpr (std::is_same_v<State, Winner<float>>) {
+      // Places rise, so they need no comparing.
+      const bool better =
+          state.value == state.value && !(r.largest ? values[e] <= state.value : values[e] >= state.value);
+      state.value = better ? values[e] : state.value;
+      winner = better ? e : winner;
+    } else {
+      state = state.with(State::of(values[e], place), r);
+    }
+  }
+  return State::of(state.value, place + winner);
+}
+
 /// Calls use(i, load(i)) for i = begin, begin + step, ... below end, with several loads in flight.
 template <class Load, class Use>
 __device__ __forceinline__ void stream(std::int64_t begin, std::int64_t end, int step, const Load& load,
@@ -122,10 +141,7 @@ __global__ void __launch_bounds__(kRowThreads) reduce_rows(Reduction r) {
     stream(
         body + lane * kWidth, tail, r.lanes * kWidth, [&](std::int64_t i) { return Access::load(r.in, first + i); },
         [&](std::int64_t i, const typename Access::Loaded& values) {
-          State pack = State::of(values[0], i);
-#pragma unroll
-          for (int e = 1; e < kWidth; ++e) pack = pack.with(State::of(values[e], i + e), r);
-          state = state.with(pack, r);
+          state = state.with(reduce_pack<State, kWidth>(values, i, r), r);
         });
 #pragma unroll 1
     for (int loose = lane; loose < static_cast<int>(body - begin + end - tail); loose += r.lanes) {
