@@ -46,47 +46,48 @@ struct Transposition {
   Divisor out_tiles, in_tiles;
   Indexer<2> matrices;
   std::int64_t tiles;
-  int mode;
 };
 
-/// Each thread turns a square of packs in its registers, and each warp touches whole sectors on both sides.
+/// Each thread turns a square of packs in its registers, and swaps it with the thread across the block's diagonal, so
+/// that warps touch whole cache lines on both sides.
 template <class Bits>
 __global__ void __launch_bounds__(kSquares* kSquares) transpose(const RETAPE_GRID_CONSTANT Transposition args) {
   constexpr int kSide = 16 / sizeof(Bits), kPerWord = 4 / sizeof(Bits);
   struct alignas(16) Line {
     std::uint32_t words[4];
   };
+  __shared__ Line turned[kSide][kSquares][kSquares];  // the last index is scrambled, to spread it over the banks
   await_previous_kernel();
+  const int fast = threadIdx.x % kSquares, slow = threadIdx.x / kSquares;
   for (std::int64_t tile = blockIdx.x; tile < args.tiles; tile += gridDim.x) {
     std::int64_t rest = tile;
-    std::int64_t x, y;
-    if (args.mode & 1) {
-      y = args.in_tiles.divide(rest) * kSquares;
-      x = args.out_tiles.divide(rest) * kSquares;
-    } else {
-      x = args.out_tiles.divide(rest) * kSquares;
-      y = args.in_tiles.divide(rest) * kSquares;
-    }
-    const int t = threadIdx.x, l = args.mode / 2, w = 2 << l;
-    x += t % w + t / (w * 16) * w;
-    y += t / w % 16;
-    if (x >= args.out_squares || y >= args.in_squares) continue;
+    const std::int64_t x = args.out_tiles.divide(rest) * kSquares, y = args.in_tiles.divide(rest) * kSquares;
     const auto offsets = args.matrices.offsets(rest);
-    Bits* out = static_cast<Bits*>(args.out) + offsets[0] + (y * args.out_stride + x) * kSide;
-    const Bits* in = static_cast<const Bits*>(args.in) + offsets[1] + (x * args.in_stride + y) * kSide;
-    Line lines[kSide];
+    if (x + slow < args.out_squares && y + fast < args.in_squares) {
+      const Bits* in =
+          static_cast<const Bits*>(args.in) + offsets[1] + ((x + slow) * args.in_stride + y + fast) * kSide;
+      Line lines[kSide];
 #pragma unroll
-    for (int i = 0; i < kSide; ++i) lines[i] = *reinterpret_cast<const Line*>(in + i * args.in_stride);
+      for (int i = 0; i < kSide; ++i) lines[i] = *reinterpret_cast<const Line*>(in + i * args.in_stride);
 #pragma unroll
-    for (int j = 0; j < kSide; ++j) {
-      Line turned{};
+      for (int j = 0; j < kSide; ++j) {
+        Line line{};
 #pragma unroll
-      for (int i = 0; i < kSide; ++i) {
-        const std::uint32_t element = static_cast<Bits>(lines[i].words[j / kPerWord] >> (j % kPerWord * 16));
-        turned.words[i / kPerWord] |= element << (i % kPerWord * 16);
+        for (int i = 0; i < kSide; ++i) {
+          const std::uint32_t element = static_cast<Bits>(lines[i].words[j / kPerWord] >> (j % kPerWord * 16));
+          line.words[i / kPerWord] |= element << (i % kPerWord * 16);
+        }
+        turned[j][fast][slow ^ fast] = line;
       }
-      *reinterpret_cast<Line*>(out + j * args.out_stride) = turned;
     }
+    __syncthreads();
+    if (x + fast < args.out_squares && y + slow < args.in_squares) {
+      Bits* out = static_cast<Bits*>(args.out) + offsets[0] + ((y + slow) * args.out_stride + x + fast) * kSide;
+#pragma unroll
+      for (int j = 0; j < kSide; ++j)
+        *reinterpret_cast<Line*>(out + j * args.out_stride) = turned[j][slow][slow ^ fast];
+    }
+    __syncthreads();
   }
 }
 
@@ -111,11 +112,10 @@ bool run_transposed(const Map<1>& map) {
   const std::int64_t out_tiles = ceil_div(out_squares, kSquares), in_tiles = ceil_div(in_squares, kSquares);
   const Indexer matrices(layout);
   const std::int64_t tiles = out_tiles * in_tiles * matrices.count();
-  launch(
-      bytes == 2 ? transpose<std::uint16_t> : transpose<std::uint32_t>,
-      {.grid = capped_blocks(tiles), .block = kSquares * kSquares, .early = true},
-      {map.arrays[0].data, map.arrays[1].data, out_squares, in_squares, layout.strides[across][0], layout.strides[0][1],
-       Divisor(out_tiles), Divisor(in_tiles), matrices, tiles, getenv("RETAPE_TR") ? atoi(getenv("RETAPE_TR")) : 4});
+  launch(bytes == 2 ? transpose<std::uint16_t> : transpose<std::uint32_t>,
+         {.grid = capped_blocks(tiles), .block = kSquares * kSquares, .early = true},
+         {map.arrays[0].data, map.arrays[1].data, out_squares, in_squares, layout.strides[across][0],
+          layout.strides[0][1], Divisor(out_tiles), Divisor(in_tiles), matrices, tiles});
   return true;
 }
 

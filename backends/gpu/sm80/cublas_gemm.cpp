@@ -130,11 +130,6 @@ class Plan {
         seconds[i] = std::min(seconds[i], StreamEvent(stream).seconds_since(start));
       }
     }
-    if (getenv("RETAPE_TUNE_LOG")) {
-      fmt::print("tune {}x{}x{}:", args.c.shape[1], args.c.shape[2], args.a.shape[2]);
-      for (double s : seconds) fmt::print(" {:.1f}", s * 1e6);
-      fmt::print("\n");
-    }
     seconds[0] *= kWorthChanging;
     fastest_ = std::ranges::min_element(seconds) - seconds.begin();
   }
@@ -189,7 +184,7 @@ class Library {
   /// False, with nothing done, if cuBLASLt has no algorithm.
   bool run(const GemmArgs& args) {
     constexpr std::size_t kMaxPlans = 4096;
-    constexpr int kTimedAlgorithms = 12;
+    constexpr int kTimedAlgorithms = 8;
     const Problem problem{Matrix(args.a), Matrix(args.b), Matrix(args.c), static_cast<bool>(args.bias)};
     const auto fits = [](const Matrix& x) { return std::max(x.leading, x.lines) <= INT32_MAX; };
     // The heuristic cannot be told of a bias that is less aligned than c.
