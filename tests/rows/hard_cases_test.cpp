@@ -119,6 +119,12 @@ TEST_CASE("a scaled f16 loss keeps gradients that would have underflowed unscale
   CHECK(close(x.grad().select(1, 1).to(f32) * 1000, {2.061154}, 1e-3));
 }
 
+TEST_CASE("a scaled f16 linear_cross_entropy does not lose its gradients to the mean", "[device]") {
+  const Tensor x = ones({4096, 1}, on_device(f16)), weight = leaf({0, -9}, {2, 1}, f16);
+  (linear_cross_entropy(x, weight, zeros({4096}, on_device(i64))) * 8192).backward();
+  CHECK(close(weight.grad(), {-1.010848, 1.010848}, 2e-3));
+}
+
 TEST_CASE("tanh GELU does not overflow", "[device]") {
   const Tensor x = leaf({-100, -14, 1, 11, 100}, {5});
   const Tensor y = bias_gelu(x, zeros({5}, on_device()), {.tanh = true});
