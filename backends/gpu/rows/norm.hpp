@@ -126,9 +126,9 @@ struct Projections {
   }
 };
 
-/// Its inputs are x, dy and the optional addend.
+/// Its inputs are x, dy and the optional addend. Four 16-bit packs would spill on Radeon.
 template <class T>
-struct NormBackward : RowKernel<T, 4, 3, Projections> {
+struct NormBackward : RowKernel<T, kAmdTiers && sizeof(T) == 2 ? 2 : 4, 3, Projections> {
   static constexpr bool kKeepsColumns = true;
   static constexpr int kMaxBlock = sizeof(T) == 2 ? kMaxRowBlock / 2 : kMaxRowBlock;  // for twice the registers
   Gain gain;
