@@ -9,7 +9,7 @@ namespace retape::detail::gpu::sm80 {
 /// A warp owns `Bands` times 16 rows and takes `Block` columns a step. The general kernels serve every option and
 /// alignment; the others spend those registers on larger tiles.
 template <class T, int Dim, int Bands, int Block, bool General, class Multiplier = WarpProducts,
-          int Warps = (Dim * sizeof(T) > 512 ? 2 : 4)>
+          int Warps = (Dim * sizeof(T) > 512 ? 2 : 4), int Resident = 2>
 struct Layout {
   using Element = T;
   using Products = Multiplier;
@@ -18,6 +18,7 @@ struct Layout {
   static constexpr int kBlock = Block;
   static constexpr bool kGeneral = General;
   static constexpr int kThreads = Warps * kWarpSize;
+  static constexpr int kResident = Resident;  // blocks that share a multiprocessor
   static constexpr int kWarpRows = 16 * Bands;
   static constexpr int kRows = Warps * kWarpRows;
   /// These rows share their products, and so skip a block only together.
@@ -30,9 +31,6 @@ struct Layout {
   __device__ __forceinline__ static int warp_row() { return uniform(warp_id()) * kWarpRows; }
   __device__ __forceinline__ static int team_row() { return warp_row() / kTeamRows * kTeamRows; }
 };
-
-/// The products wait for one block to load or to exponentiate, so a multiprocessor needs two.
-inline constexpr int kResidentBlocks = 2;
 
 /// Calls `function(std::integral_constant<int, Dim>{})` with the smallest tile width that holds a head.
 template <class F>

@@ -57,7 +57,7 @@ void run(const AttentionArgs& args) {
                        bad_sequence_flag()};
 
   // As many parts as fill the multiprocessors once.
-  const int resident = properties().multiprocessors * knob("RES", L::kThreads == kWarpSize ? 6 : kResidentBlocks);
+  const int resident = properties().multiprocessors * L::kResident;
   const auto most_parts = static_cast<int>(std::clamp<std::int64_t>(args.k.shape[2] / L::kBlock, 1, +kMaxParts));
   const int parts = decoding ? std::clamp(resident / params.order.count(), 1, most_parts) : 1;
   const std::int64_t queries = args.q.shape.product(0, 3);
@@ -98,9 +98,9 @@ void attention_forward(const AttentionArgs& args) {
         if (plain) return run<Layout<T, dim, 2, dim == 64 ? 64 : 32, false>>(args);
       }
       if constexpr (kRowBytes <= 256 && kPieces<T> == 1) {
-        // Only one warp of a block would have rows, so more and smaller blocks get through the keys sooner.
-        if (knob("ONE", 1) && is_decoding(args) && args.q.shape[2] * group_size(args) <= 16)
-          return run<Layout<T, dim, 1, 32, true, WarpProducts, 1>>(args);
+        // With this little work, latency rules; and only one warp of a larger block would have any rows.
+        if (is_decoding(args) && args.q.shape[2] * group_size(args) <= 16 && args.k.shape.product(0, 2) <= 16)
+          return run<Layout<T, dim, 1, 32, true, WarpProducts, 1, 4>>(args);
       }
       run<Layout<T, dim, 1, std::min(64, 16384 / kRowBytes), true>>(args);
     });

@@ -30,7 +30,7 @@ struct ForwardTiles {
 };
 
 template <class L>
-__global__ void __launch_bounds__(L::kThreads, kResidentBlocks)
+__global__ void __launch_bounds__(L::kThreads, L::kResident)
     attention_forward_kernel(const __grid_constant__ ForwardParams p) {
   using T = typename L::Element;
   using Products = typename L::Products;

@@ -15,7 +15,7 @@ struct KeyTiles {
 };
 
 template <class L>
-__global__ void __launch_bounds__(L::kThreads, kResidentBlocks)
+__global__ void __launch_bounds__(L::kThreads, L::kResident)
     attention_key_gradients_kernel(const __grid_constant__ BackwardParams p, const TileOrder order) {
   using T = typename L::Element;
   using Products = typename L::Products;

@@ -32,7 +32,7 @@ __device__ __forceinline__ float row_dot(const T* a, const T* b, int columns, bo
 }
 
 template <class L>
-__global__ void __launch_bounds__(L::kThreads, kResidentBlocks)
+__global__ void __launch_bounds__(L::kThreads, L::kResident)
     attention_query_gradients_kernel(const __grid_constant__ BackwardParams p, const TileOrder order,
                                      const __grid_constant__ BiasGradient dbias, const BadIndexFlag bad_sequence) {
   using T = typename L::Element;

@@ -66,69 +66,86 @@ struct alignas(Alignment) Tile {
   template <class RowAt>
   __device__ __forceinline__ void load(const RowAt& row_at, int rows, int columns, bool aligned) {
     if (!aligned) return load_by_element(row_at, rows, columns);
-    const T* source = nullptr;
-    for_own_chunks([&](char* chunk, int pass, int row, int column) {
-      if constexpr (std::is_same_v<RowAt, StridedRows<T>>)
-        source = pass == 0 ? row_at(row) + column : source + kPassRows * row_at.stride;
-      else source = row_at(row) + column;
+    const T* source = row_at(own_row(0));
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
 #pragma unroll
       for (int piece = 0; piece < kPieces<T>; ++piece)
-        ptx::copy_16_async(chunk + piece * kPieceBytes, source + 4 * piece, row < (column < columns ? rows : 0));
-    });
+        ptx::copy_16_async(chunk_at(pass, own_chunk()) + piece * kPieceBytes, source + own_column(piece),
+                           own_row(pass) < (own_column(piece) < columns ? rows : 0));
+      if constexpr (std::is_same_v<RowAt, StridedRows<T>>) source += kPassRows * row_at.stride;
+      else source = row_at(own_row(pass + 1));
+    }
   }
 
-  /// Each thread splits what it loaded itself, so this needs no barrier before it.
+  /// Each warp splits the rows that it loaded itself, in place, so this needs no barrier before it.
   __device__ __forceinline__ void split() {
     if constexpr (kPieces<T> == 2) {
-      for_own_chunks([&](char* chunk, int, int row, int column) {
-        const Floats<4> halves[] = {load_floats<4>(reinterpret_cast<float*>(chunk)),
-                                    load_floats<4>(reinterpret_cast<float*>(chunk + kPieceBytes))};
-        float largest = 0;
+      constexpr int kAtOnce = std::min(kPasses, 4);
 #pragma unroll
-        for (int i = 0; i < 8; ++i) largest = fmaxf(largest, fabsf(halves[i / 4][i % 4]));
-        const float row_unit = unit_for(warp_reduce(largest, Max{}, kRowChunks));
-        if (column == 0) reinterpret_cast<float*>(bytes + 2 * kPieceBytes)[row] = row_unit;
-        const float factor = inverse_of(row_unit);
-        Pack<Half> high;
-        Pack<Half> low;
+      for (int first = 0; first < kPasses; first += kAtOnce) {
+        Floats<4> values[kAtOnce][2];
 #pragma unroll
-        for (int i = 0; i < 8; i += 2)
-          split_pair(halves[i / 4][i % 4] * factor, halves[i / 4][i % 4 + 1] * factor, high.words[i / 2],
-                     low.words[i / 2]);
-        store_pack(reinterpret_cast<Half*>(chunk), high);
-        store_pack(reinterpret_cast<Half*>(chunk + kPieceBytes), low);
-      });
+        for (int i = 0; i < 2 * kAtOnce; ++i)
+          values[i / 2][i % 2] =
+              load_floats<4>(reinterpret_cast<float*>(chunk_at(first + i / 2, own_chunk()) + i % 2 * kPieceBytes));
+        float units[kAtOnce] = {};
+#pragma unroll
+        for (int i = 0; i < 8 * kAtOnce; ++i)
+          units[i / 8] = fmaxf(units[i / 8], fabsf(values[i / 8][i / 4 % 2][i % 4]));
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) units[i] = unit_for(warp_reduce(units[i], Max{}, kRowChunks));
+        sync_warp();
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) store_split(first + i, values[i], units[i]);
+      }
     }
   }
 
  private:
+  // A thread loads 16 bytes for each piece, in each of several rows.
   static constexpr int kRowChunks = Dim / 8;
   static constexpr int kPassRows = Threads / kRowChunks;
+  static constexpr int kPasses = Rows / kPassRows;
 
-  __device__ __forceinline__ char* chunk_at(int row, int chunk) {
-    return bytes + chunk / 8 * kPanelBytes + swizzled(row, chunk % 8);
+  __device__ __forceinline__ static int own_row(int pass) { return threadIdx.x / kRowChunks + pass * kPassRows; }
+  __device__ __forceinline__ static int own_chunk() { return threadIdx.x % kRowChunks; }
+  /// Neighbouring lanes read neighbouring bytes. Odd f32 rows start in their second half, and so in other banks.
+  __device__ __forceinline__ static int own_column(int piece) {
+    return own_chunk() * kPackSize<T> + (kPieces<T> == 2 ? (piece + own_row(0)) % 2 * (Dim / 2) : 0);
+  }
+  __device__ __forceinline__ char* chunk_at(int pass, int chunk) {
+    const int below = pass * kPassRows;
+    return bytes + chunk / 8 * kPanelBytes + swizzled(own_row(0) + below % 8, chunk % 8) +
+           below / 8 * 8 * kPanelRowBytes;
   }
 
-  template <class F>
-  __device__ __forceinline__ void for_own_chunks(const F& function) {
-    const int chunk = threadIdx.x % kRowChunks;
-    const int first = threadIdx.x / kRowChunks;
+  __device__ __forceinline__ void store_split(int pass, const Floats<4> (&values)[2], float row_unit) {
+    if (own_chunk() == 0) reinterpret_cast<float*>(bytes + 2 * kPieceBytes)[own_row(pass)] = row_unit;
+    const float factor = inverse_of(row_unit);
 #pragma unroll
-    for (int row = 0; row < Rows; row += kPassRows)
-      function(chunk_at(first + row % 8, chunk) + row / 8 * 8 * kPanelRowBytes, row / kPassRows, first + row,
-               chunk * 8);
+    for (int i = 0; i < 2; ++i) {
+      uint2 high;
+      uint2 low;
+      split_pair(values[i][0] * factor, values[i][1] * factor, high.x, low.x);
+      split_pair(values[i][2] * factor, values[i][3] * factor, high.y, low.y);
+      char* at = chunk_at(pass, own_column(i) / 8) + own_column(i) % 8 * 2;
+      *reinterpret_cast<uint2*>(at) = high;
+      *reinterpret_cast<uint2*>(at + kPieceBytes) = low;
+    }
   }
 
   template <class RowAt>
   __device__ __forceinline__ void load_by_element(const RowAt& row_at, int rows, int columns) {
-    const int chunk = threadIdx.x % kRowChunks;
 #pragma unroll 1
-    for (int row = threadIdx.x / kRowChunks; row < Rows; row += kPassRows) {
-      const T* source = row_at(row) + chunk * 8;
+    for (int pass = 0; pass < kPasses; ++pass) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i)
-        reinterpret_cast<T*>(chunk_at(row, chunk) + i / kPackSize<T> * kPieceBytes)[i % kPackSize<T>] =
-            row < rows && chunk * 8 + i < columns ? source[i] : T{};
+      for (int i = 0; i < 8; ++i) {
+        const int piece = i / kPackSize<T>;
+        const int column = own_column(piece) + i % kPackSize<T>;
+        reinterpret_cast<T*>(chunk_at(pass, own_chunk()) + piece * kPieceBytes)[i % kPackSize<T>] =
+            own_row(pass) < rows && column < columns ? row_at(own_row(pass))[column] : T{};
+      }
     }
   }
 };

@@ -51,8 +51,8 @@ struct GroupProducts {
   }
 };
 
-template <int Groups>
-using Layout = sm80::Layout<float, 64, 1, 64, false, GroupProducts, Groups * kGroupWarps>;
+template <int Groups, int Resident = 2>
+using Layout = sm80::Layout<float, 64, 1, 64, false, GroupProducts, Groups * kGroupWarps, Resident>;
 
 }  // namespace
 
@@ -67,8 +67,10 @@ void f32_attention_forward(const AttentionArgs& args) {
 void f32_attention_backward(const AttentionArgs& args, const AttentionGradients& gradients) {
   std::optional<Buffer> statistics;
   const sm80::BackwardParams params = sm80::backward_params(args, gradients, statistics);
-  sm80::launch_query_gradients<Layout<1>>(params);
-  sm80::launch_key_gradients<Layout<1>>(params);
+  if (knob("F32Q", 1) == 2) sm80::launch_query_gradients<Layout<2, 1>>(params);
+  else sm80::launch_query_gradients<Layout<1>>(params);
+  if (knob("F32K", 1) == 2) sm80::launch_key_gradients<Layout<2, 1>>(params);
+  else sm80::launch_key_gradients<Layout<1>>(params);
 }
 
 }  // namespace retape::detail::gpu::sm90

@@ -35,14 +35,12 @@ struct Forward {
   static constexpr int kQueries = Groups * kGroupRows;
   static constexpr int kThreads = (Groups + 1) * kGroupThreads;
   static constexpr unsigned kStages = Dim == 64 ? 4 : 2;
-  /// Two narrow groups serve short sequences, where several whole tiles must be in flight to keep memory busy.
-  static constexpr unsigned kQueryStages = Dim == 64 && Groups == 2 ? 4 : 2;
 
-  SharedTile<kQueries, Dim> q[kQueryStages];
+  SharedTile<kQueries, Dim> q[2];
   SharedTile<kKeys, Dim> k[kStages], v[kStages];
   std::uint32_t key_words[kStages][kKeys];
-  Work work[kQueryStages];
-  Ring<kQueryStages> q_ring;
+  Work work[2];
+  Ring<2> q_ring;
   Ring<kStages> k_ring, v_ring;
 
   __device__ __forceinline__ void init() {
@@ -67,9 +65,9 @@ struct Forward {
       Barrier& q_full = q_ring.wait_empty(q_use);
       if (elected()) {
         const Coordinates query{static_cast<int>(s.first_query) + tile.first_row, tile.head, batch};
-        work[q_use % kQueryStages] = {band, query, first_key + band.columns < p.args.k.shape[2]};
+        work[q_use % 2] = {band, query, first_key + band.columns < p.args.k.shape[2]};
         q_full.arrive_expecting(q[0].kBytes);
-        q[q_use % kQueryStages].load(p.q, query, q_full);
+        q[q_use % 2].load(p.q, query, q_full);
       }
       ++q_use;
 
@@ -97,7 +95,7 @@ struct Forward {
     }
     Barrier& q_full = q_ring.wait_empty(q_use);
     if (elected()) {
-      work[q_use % kQueryStages].band.rows = 0;
+      work[q_use % 2].band.rows = 0;
       q_full.arrive();
     }
   }
@@ -129,13 +127,13 @@ struct Forward {
     unsigned use = 0;
     for (unsigned q_use = 0;; ++q_use) {
       q_ring.wait_full(q_use);
-      const Work& tile = work[q_use % kQueryStages];
+      const Work& tile = work[q_use % 2];
       const Band whole = uniform(tile.band);
       if (whole.rows == 0) return;
       const Band band = whole.from(group * kGroupRows);
       const Range loaded = whole.blocks(kQueries, kKeys);
       const Range blocks = band.blocks(kGroupRows, kKeys);
-      auto& queries = q[q_use % kQueryStages];
+      auto& queries = q[q_use % 2];
       const auto first_index = [&] {
         return query_index(p.args, tile.query.batch, tile.query.head, tile.query.position + group * kGroupRows);
       };
@@ -263,7 +261,8 @@ void run(const AttentionArgs& args) {
 template <class T, bool Dropout>
 void run_for_shape(const AttentionArgs& args) {
   if (args.q.shape[3] > 64) return run<Forward<T, 128, 2, Dropout>>(args);
-  const bool three = knob("GROUPS3", args.q.shape[2] / std::max<std::int64_t>(args.visibility.packed, 1) > 512);
+  // A third warpgroup hides more of the exponentials, but its larger tiles suit only long sequences.
+  const bool three = args.q.shape[2] / std::max<std::int64_t>(args.visibility.packed, 1) > 512;
   three ? run<Forward<T, 64, 3, Dropout>>(args) : run<Forward<T, 64, 2, Dropout>>(args);
 }
 
