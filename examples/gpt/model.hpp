@@ -89,11 +89,9 @@ struct Model : nn::Module {
   }
 
   /// The mean loss of predicting each token of [batch, length] windows from those before it.
+  /// The fused head never holds all the logits, which would be a large part of the step's memory.
   Tensor loss(const Tensor& windows) const {
     const std::int64_t length = windows.size(1);
-    if (std::getenv("GPT_PLAIN_HEAD") != nullptr)
-      return rt::cross_entropy(rt::linear(features(windows.slice(1, 0, length - 1)), tokens.weight),
-                               windows.slice(1, 1, length));
     return rt::linear_cross_entropy(features(windows.slice(1, 0, length - 1)), tokens.weight,
                                     windows.slice(1, 1, length));
   }
