@@ -32,16 +32,12 @@ bool is_sound(const RowProblem& problem, const RowLimits& limits) {
 TEST_CASE("every row launch fits its device and covers its rows") {
   const RowLimits limits = GENERATE(RowLimits{32, 132, 227 << 10, 16}, RowLimits{32, 28, 99 << 10, 1},
                                     RowLimits{64, 304, 64 << 10, 1}, RowLimits{32, 48, 64 << 10, 1});
-  RowProblem problem = GENERATE(RowProblem{.pack_size = 8, .most_packs = 16, .inputs = 1, .reduces = true},
-                                RowProblem{.pack_size = 4, .most_packs = 4, .inputs = 2, .reduces = true},
-                                RowProblem{.pack_size = 8,
-                                           .most_packs = 4,
-                                           .most_threads = 256,
-                                           .inputs = 3,
-                                           .reduces = true,
-                                           .keeps_columns = true,
-                                           .sums_columns = true},
-                                RowProblem{.pack_size = 8, .most_packs = 2, .inputs = 2});
+  RowProblem problem = GENERATE(
+      RowProblem{.pack_size = 8, .most_packs = 16, .inputs = 1, .reduces = true},
+      RowProblem{.pack_size = 4, .most_packs = 4, .inputs = 2, .reduces = true},
+      RowProblem{
+          .pack_size = 8, .most_packs = 2, .inputs = 3, .reduces = true, .keeps_columns = true, .sums_columns = true},
+      RowProblem{.pack_size = 8, .most_packs = 2, .inputs = 2});
   problem.ragged = GENERATE(false, true);
   for (const std::int64_t rows : {1, 7, 4097, (1 << 23) + 1}) {
     for (std::int64_t width = 1; width < 5000000; width += 1 + width / 50) {

@@ -119,7 +119,7 @@ TEST_CASE("row ops are right on either side of each width at which the launch ch
       for (const std::int64_t step : {-1, 0, 8}) check_ops(3, width + step, bf16);
       for (const std::int64_t step : {0, 1}) check_ops(3, width + step, f32);
     }
-    check_ops(2, 1200007, f16);
+    check_ops(2, 1200007, bf16);
   }
 }
 

@@ -8,6 +8,7 @@ namespace retape::detail::gpu {
 namespace {
 
 constexpr int kBlock = 256;
+constexpr int kLoads = 8;  // that a thread has in flight together
 
 struct SumTarget {
   const float* partials;
@@ -41,18 +42,21 @@ __global__ void column_sums_kernel(SumTarget first, SumTarget second, std::int64
   float total = 0;
   if (finishes && target.accumulate) target.visit(start + thread, [&](const auto* old) { total = to_float(*old); });
   Floats<4> sums{};
-  if (column < width) {
-#pragma unroll 8
-    for (int group = thread / quads; group < groups; group += lanes) {
-      const Floats<4> partial = load_floats<4>(target.partials + group * stride + column);
+#pragma unroll 1
+  for (int batch = thread / quads; batch < groups && column < width; batch += kLoads * lanes) {
+    Pack<float> partials[kLoads]{};
 #pragma unroll
-      for (int i = 0; i < 4; ++i) sums[i] += partial[i];
+    for (int k = 0; k < kLoads; ++k) {
+      if (const int group = batch + k * lanes; group < groups)
+        partials[k] = load_pack<4>(target.partials + group * stride + column);
     }
+#pragma unroll
+    for (int i = 0; i < 4 * kLoads; ++i) sums[i % 4] += partials[i / 4].words[i % 4];
   }
   table[thread] = Pack<float>::from(sums);
   __syncthreads();
   if (!finishes) return;
-#pragma unroll 4
+#pragma unroll 8
   for (int lane = 0; lane < lanes; ++lane) total += table[lane * quads + thread / 4].words[thread % 4];
   target.visit(start + thread, [&](auto* out) { deposit(out, total, false); });
 }
@@ -104,9 +108,8 @@ void ColumnSums::finish() const {
     const auto& [view, accumulate] = sinks_[sink];
     if (view) targets[wanted++] = {partials(sink).data, view.data, view.dtype, accumulate};
   }
-  // About eight loads for each thread, which can all be in flight together.
   const auto lanes =
-      static_cast<int>(std::bit_ceil<std::uint64_t>(std::clamp<std::int64_t>(ceil_div(groups_, 8), 4, 64)));
+      static_cast<int>(std::bit_ceil<std::uint64_t>(std::clamp<std::int64_t>(ceil_div(groups_, kLoads), 4, 64)));
   launch(column_sums_kernel, {.grid = {ceil_div(width_, 4 * kBlock / lanes), wanted}, .block = kBlock, .early = true},
          targets[0], targets[1], width_, stride_, static_cast<int>(groups_), lanes);
 }

@@ -14,8 +14,7 @@ struct RowKernel {
   using Summary = RowSummary;  // what a row is reduced to, if anything
   static constexpr int kPacks = kPacksHeld, kInputs = kInputCount;
   static constexpr bool kReduces = !std::is_void_v<Summary>;
-  // A kernel may hide these three, and the last two functions.
-  static constexpr int kMaxBlock = kMaxRowBlock;
+  // A kernel may hide these two, and the last two functions.
   static constexpr int kBlocks = 1;  // of the largest size, that one multiprocessor's registers must hold
   static constexpr bool kKeepsColumns = false;
 
@@ -42,7 +41,7 @@ struct NoLink {
 };
 
 template <class Kernel, bool kTidy, class Link>
-__global__ void RETAPE_LAUNCH_BOUNDS(Kernel::kMaxBlock, kTidy ? Kernel::kBlocks : 1)
+__global__ void RETAPE_LAUNCH_BOUNDS(kMaxRowBlock, kTidy ? Kernel::kBlocks : 1)
     run_rows(const RETAPE_GRID_CONSTANT Kernel kernel, const RETAPE_GRID_CONSTANT RowPlan plan) {
   Team<typename Kernel::Element, Kernel::kPacks, Kernel::kInputs, kTidy, Link> team(plan, kernel.inputs,
                                                                                     kernel.anchor());
@@ -72,7 +71,6 @@ class RowLaunch {
                              .width = shape[1],
                              .pack_size = kSize,
                              .most_packs = Kernel::kPacks,
-                             .most_threads = Kernel::kMaxBlock,
                              .turns = kernel.turns(),
                              .inputs = Kernel::kInputs - (kernel.inputs.back().data == nullptr ? 1 : 0),
                              .ragged = !kernel.anchor().has_aligned_rows(),

@@ -126,11 +126,10 @@ struct Projections {
   }
 };
 
-/// Its inputs are x, dy and the optional addend. Four 16-bit packs would spill on Radeon.
+/// Its inputs are x, dy and the optional addend.
 template <class T>
-struct NormBackward : RowKernel<T, kAmdTiers && sizeof(T) == 2 ? 2 : 4, 3, Projections> {
+struct NormBackward : RowKernel<T, 2, 3, Projections> {
   static constexpr bool kKeepsColumns = true;
-  static constexpr int kMaxBlock = sizeof(T) == 2 ? kMaxRowBlock / 2 : kMaxRowBlock;  // for twice the registers
   Gain gain;
   const float *means, *rstds;  // RMSNorm has no means
   float inverse_width;

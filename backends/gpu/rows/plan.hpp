@@ -17,9 +17,8 @@ inline constexpr int kEveryRow = 1 << 20;
 
 struct RowProblem {
   std::int64_t rows = 0, width = 0;
-  int pack_size = 0;   // the elements in 16 bytes
-  int most_packs = 0;  // of each input, that one thread can hold
-  int most_threads = kMaxRowBlock;
+  int pack_size = 0;    // the elements in 16 bytes
+  int most_packs = 0;   // of each input, that one thread can hold
   int turns = 1;        // rows that a team should take: enough to repay starting it, few enough to balance the load
   int inputs = 0;       // tensors read for each row
   bool ragged = false;  // some rows start inside a pack
