@@ -49,9 +49,11 @@ retape_add_emulator(emulator32 32 ${machine} ${RETAPE_GPU_PORTABLE_SOURCES})
 retape_add_emulator(emulator64 64 ${machine} ${RETAPE_GPU_PORTABLE_SOURCES} ${RETAPE_GPU_MFMA_SOURCES})
 
 if(RETAPE_EMULATOR)
+  set(emulated_folders ${folders})
+  list(REMOVE_ITEM emulated_folders compare)  # it measures the device's top speed, with far too much work
   foreach(emulator emulator32 emulator64)
     set_target_properties(${emulator} PROPERTIES EXCLUDE_FROM_ALL OFF)
-    foreach(folder ${folders})
+    foreach(folder ${emulated_folders})
       add_test(NAME ${folder}.${emulator} COMMAND test-${folder} "[device]~[large],[gpu]~[large]")
       set_tests_properties(${folder}.${emulator} PROPERTIES LABELS emulator ENVIRONMENT RETAPE_TEST_DEVICE=${emulator})
     endforeach()

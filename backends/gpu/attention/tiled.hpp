@@ -39,16 +39,16 @@ struct Head {
   std::int64_t index;
 
   template <class T>
-  constexpr Matrix<T> queries(const View& x, std::int64_t first) const {
+  constexpr Strided<T> queries(const View& x, std::int64_t first) const {
     return rows<T>(x, index, s.first_query, s.queries).from(first, 0);
   }
   /// Cut off at `count`, beyond which may lie NaN.
   template <class T>
-  constexpr Matrix<T> keys(const View& x, std::int64_t first, std::int64_t count) const {
+  constexpr Strided<T> keys(const View& x, std::int64_t first, std::int64_t count) const {
     return rows<T>(x, index / (job.args.q.shape[1] / x.shape[1]), s.first_key, count).from(first, 0);
   }
   template <class T>
-  constexpr Matrix<T> rows(const View& x, std::int64_t head, std::int64_t first, std::int64_t count) const {
+  constexpr Strided<T> rows(const View& x, std::int64_t head, std::int64_t first, std::int64_t count) const {
     T* data = x.as<T>() + s.batch * x.strides[0] + head * x.strides[1] + first * x.strides[2];
     return {data, count, x.shape[3], x.strides[2], 1};
   }
@@ -185,7 +185,7 @@ struct Products {
   }
 
   /// The first 64 rows of a, times those of b.
-  __device__ __forceinline__ Scores dots(Matrix<T> a, Matrix<T> b) {
+  __device__ __forceinline__ Scores dots(Strided<T> a, Strided<T> b) {
     Scores result;
     for (; a.columns > 0; a = a.from(0, kTileSide), b = b.from(0, kTileSide)) {
       const Corner from_a(a), from_b(b);
@@ -199,7 +199,7 @@ struct Products {
   }
 
   /// Adds the weights times the first 64 rows of x.
-  __device__ __forceinline__ void mix(Slice& sums, Scores& weights, const Matrix<T>& x) {
+  __device__ __forceinline__ void mix(Slice& sums, Scores& weights, const Strided<T>& x) {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       if (chunk * kTileSide >= x.columns) break;
@@ -218,7 +218,7 @@ struct Products {
 };
 
 template <class T>
-__device__ __forceinline__ void write(const Matrix<T>& out, Slice& sums, const Floats<Scores::kRows>& factors) {
+__device__ __forceinline__ void write(const Strided<T>& out, Slice& sums, const Floats<Scores::kRows>& factors) {
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; ++chunk) {
     sums[chunk].each([&](float sum, int i, int j) {
@@ -281,7 +281,7 @@ __global__ void __launch_bounds__(kTileThreads) query_gradient(const RETAPE_GRID
   const AttentionArgs& args = job.args;
   const AttentionGradients& gradients = job.gradients;
   for_each_tile(job, false, [&](const Head& head, std::int64_t first, int column) {
-    const Matrix<T> dout = head.queries<T>(gradients.dout, first), out = head.queries<T>(args.out, first);
+    const Strided<T> dout = head.queries<T>(gradients.dout, first), out = head.queries<T>(args.out, first);
     Floats<Scores::kRows> delta{};
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
@@ -297,7 +297,7 @@ __global__ void __launch_bounds__(kTileThreads) query_gradient(const RETAPE_GRID
 
     Slice dq;
     for (std::int64_t key = head.keys_begin(first); key < head.keys_end(first); key += kTileSide) {
-      const Matrix<T> k = head.keys<T>(args.k, key, head.s.keys);
+      const Strided<T> k = head.keys<T>(args.k, key, head.s.keys);
       const Pairs<false> pairs{head, first, key};
       Scores p = products.dots(head.queries<T>(args.q, first), k);
       pairs.recall(p);
@@ -332,7 +332,7 @@ __global__ void __launch_bounds__(kTileThreads) key_gradients(const RETAPE_GRID_
     for (std::int64_t member = 0; member < group; ++member) {
       const Head head{job, s, key_head.index * group + member};
       for (std::int64_t query = std::max<std::int64_t>(first - s.high, 0); query < end; query += kTileSide) {
-        const Matrix<T> q = head.queries<T>(args.q, query), dout = head.queries<T>(job.gradients.dout, query);
+        const Strided<T> q = head.queries<T>(args.q, query), dout = head.queries<T>(job.gradients.dout, query);
         const Pairs<true> pairs{head, query, first};
         Scores p = products.dots(of_keys(args.k, s.keys), q);
         pairs.recall(p);

@@ -6,14 +6,14 @@
 namespace retape::detail::gpu {
 
 template <class T>
-constexpr Matrix<T> matrix_of(const View& x, std::int64_t batch) {
+constexpr Strided<T> matrix_of(const View& x, std::int64_t batch) {
   return {x.as<T>() + batch * x.strides[0], x.shape[1], x.shape[2], x.strides[1], x.strides[2]};
 }
 
 template <class Out, class Value, int kScale>
 __device__ __forceinline__ void write_product(Tile<Value, kScale>& tile, const GemmArgs& args, std::int64_t batch,
                                               std::int64_t first_row, std::int64_t first_column) {
-  const Matrix<Out> c = matrix_of<Out>(args.c, batch).from(first_row, first_column);
+  const Strided<Out> c = matrix_of<Out>(args.c, batch).from(first_row, first_column);
   tile.each([&](Value value, int i, int j) {
     if (!c.holds(tile.row(i), tile.column(j))) return;
     Out& out = c.data[tile.row(i) * c.row_stride + tile.column(j)];
@@ -34,8 +34,8 @@ __global__ void RETAPE_LAUNCH_BOUNDS(kTileThreads, 1) multiply_tiles(const RETAP
   for (std::int64_t index = blockIdx.x; index < args.c.shape[0] * down * across; index += gridDim.x) {
     const std::int64_t batch = index / across / down, row = index / across % down * kSide,
                        column = index % across * kSide;
-    Matrix<T> a = matrix_of<T>(args.a, batch).from(row, 0),
-              b = matrix_of<T>(args.b, batch).transposed().from(column, 0);
+    Strided<T> a = matrix_of<T>(args.a, batch).from(row, 0),
+               b = matrix_of<T>(args.b, batch).transposed().from(column, 0);
     Fetch<T, kSide, kDepth> next_a(a), next_b(b);
     Tile<Value, kScale> tile;
     while (a.columns > 0) {

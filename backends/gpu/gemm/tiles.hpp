@@ -53,7 +53,7 @@ struct alignas(16) Panel {
 
 /// A matrix in global memory, with one unit stride.
 template <class T>
-struct Matrix {
+struct Strided {
   T* data;
   std::int64_t rows, columns, row_stride, column_stride;
 
@@ -61,8 +61,8 @@ struct Matrix {
     return data[row * row_stride + column * column_stride];
   }
   constexpr bool holds(int row, int column) const { return row < rows && column < columns; }
-  constexpr Matrix transposed() const { return {data, columns, rows, column_stride, row_stride}; }
-  constexpr Matrix from(std::int64_t row, std::int64_t column) const {
+  constexpr Strided transposed() const { return {data, columns, rows, column_stride, row_stride}; }
+  constexpr Strided from(std::int64_t row, std::int64_t column) const {
     return {data + row * row_stride + column * column_stride, rows - row, columns - column, row_stride, column_stride};
   }
 };
@@ -71,7 +71,7 @@ struct Matrix {
 template <class T, int kRows, int kDepth>
 class Fetch {
  public:
-  __device__ __forceinline__ explicit Fetch(const Matrix<T>& m) : along_k_(m.column_stride == 1) {
+  __device__ __forceinline__ explicit Fetch(const Strided<T>& m) : along_k_(m.column_stride == 1) {
     const std::int64_t leading = along_k_ ? m.row_stride : m.column_stride, step = kStep * m.row_stride;
     const T* from = &m.at(row(0), k());
     const bool aligned = (reinterpret_cast<std::uintptr_t>(m.data) | leading * sizeof(T)) % alignof(Quad<T>) == 0;
