@@ -29,3 +29,7 @@ file(GLOB extras CONFIGURE_DEPENDS */tests.cmake)
 foreach(extra ${extras})
   include(${extra})
 endforeach()
+
+# On a busy machine, OpenMP's spinning threads would take the cores from the threads that they wait for.
+get_directory_property(tests TESTS)
+set_tests_properties(${tests} PROPERTIES ENVIRONMENT_MODIFICATION OMP_WAIT_POLICY=set:passive)
