@@ -1,5 +1,6 @@
+#include <cstdlib>
 #include <retape/backends/gpu/rows/kernels.hpp>
-#include <retape/backends/gpu/rows/norm.hpp>
+#include <retape/backends/gpu/rows/narrow_norm.hpp>
 
 namespace retape::detail::gpu {
 namespace {
@@ -16,7 +17,12 @@ void launch_norm(const View& y, const NormArgs& args, const View& residual, cons
   kernel.rstds = args.rstd.as<float>();
   kernel.eps = static_cast<float>(args.eps);
   kernel.inverse_width = inverse_width(y);
-  launch_rows(kernel, y.shape);
+  const std::int64_t blocks = ceil_div(y.shape[0], kNarrowBlock / properties().warp_size);
+  if (!is_narrow(kernel, y.shape[1]) || blocks > kMaxBlocks || std::getenv("NONARROW"))
+    return launch_rows(kernel, y.shape);
+  context().kernel = "rows-narrow";
+  launch(narrow_norm_kernel<T, kCentered>, {.grid = blocks, .block = kNarrowBlock, .early = true}, kernel, y.shape[0],
+         static_cast<int>(y.shape[1]));
 }
 
 }  // namespace
