@@ -33,9 +33,10 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${public_headers}
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/retape)
 install(EXPORT retape NAMESPACE retape:: FILE retape-targets.cmake DESTINATION ${package_folder})
 configure_file(cmake/retape-config.cmake.in package/retape-config.cmake @ONLY)
-write_basic_package_version_file(package/retape-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(package/retape-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(DIRECTORY ${PROJECT_BINARY_DIR}/package/ DESTINATION ${package_folder})
-install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR})
+install(FILES LICENSE README.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
+install(DIRECTORY docs DESTINATION ${CMAKE_INSTALL_DOCDIR})
 install(DIRECTORY compare/peers DESTINATION ${CMAKE_INSTALL_DATADIR}/retape USE_SOURCE_PERMISSIONS FILES_MATCHING
         PATTERN "*.py" PATTERN __pycache__ EXCLUDE)
 

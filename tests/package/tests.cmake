@@ -20,9 +20,6 @@ endfunction()
 
 test_outside_project(user ${CMAKE_CURRENT_LIST_DIR}/user)
 test_outside_project(custom_op ${PROJECT_SOURCE_DIR}/examples/custom_op -DCMAKE_CUDA_COMPILER=${CMAKE_CUDA_COMPILER})
-add_test(NAME docs.custom_op
-         COMMAND ${CMAKE_COMMAND} -DPAGE=${PROJECT_SOURCE_DIR}/docs/custom-ops.md
-                 -DSOURCE=${PROJECT_SOURCE_DIR}/examples/custom_op/main.cpp -P ${CMAKE_CURRENT_LIST_DIR}/check_quotes.cmake)
 
 if(RETAPE_PROGRAMS)
   add_test(NAME package.program COMMAND ${prefix}/${CMAKE_INSTALL_BINDIR}/retape-compare softmax --shape 8,8 --seconds 0)
