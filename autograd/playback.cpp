@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <retape/autograd/graph.hpp>
+#include <retape/core/capture_state.hpp>
 #include <retape/core/check.hpp>
 #include <retape/core/raw.hpp>
 #include <unordered_map>
@@ -11,7 +12,7 @@ namespace {
 
 /// Whether nobody else can see this tensor's memory, so that it may be changed in place.
 bool is_private(const Tensor& x) {
-  return x.defined() && x.shared_state().use_count() == 1 && x.state().storage.use_count() == 1 && x.is_contiguous();
+  return x.defined() && x.shared_state().use_count() == 1 && x.is_contiguous() && claim_alone(x.state().storage);
 }
 
 void check_gradient(std::string_view what, std::size_t index, const Tensor& gradient, const TensorType& type) {
@@ -61,6 +62,7 @@ class Playback {
         if (const auto uses = uses_left_.find(input.get()); uses != uses_left_.end() && --uses->second == 0)
           input->on_ready();
     }
+    join_branch();
   }
 
   bool wants(const AutogradState* target) const {

@@ -107,7 +107,8 @@ Heap& heap(Device device) {
 
 const std::shared_ptr<Pool>& current_pool(Device device) {
   const CaptureState* capture = context().capture;
-  return capture != nullptr && capture->device == device ? capture->pool : heap(device).shared_pool;
+  if (capture == nullptr || capture->device != device) return heap(device).shared_pool;
+  return capture->on_branch ? capture->branch_pool : capture->pool;
 }
 
 void* allocate(Pool& pool, Device device, std::size_t bytes) {

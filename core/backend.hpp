@@ -55,6 +55,10 @@ class Backend {
   virtual bool can_capture() const { return false; }
   virtual void begin_capture() {}
   virtual std::unique_ptr<Graph> end_capture() { return nullptr; }
+  /// While capturing: launches between begin and end may run beside those that follow, until the next join.
+  virtual void begin_branch() {}
+  virtual void end_branch() noexcept {}
+  virtual void join_branch() {}
 
   virtual Primitives& primitives() = 0;
   virtual RowKernels& rows() = 0;

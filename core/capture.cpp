@@ -2,21 +2,10 @@
 #include <array>
 #include <retape/core/capture.hpp>
 #include <retape/core/capture_state.hpp>
-#include <retape/core/check.hpp>
+#include <retape/core/context.hpp>
 #include <retape/core/raw.hpp>
 
 namespace retape {
-
-void detail::note_use(const std::shared_ptr<Storage>& storage, Device device, bool written) {
-  CaptureState* capture = context().capture;
-  if (capture == nullptr || storage->pool() == capture->pool.get()) return;
-  if (device != capture->device)
-    fail<CaptureError>("cannot be captured: the step is for {}, and work on {} would not repeat", capture->device,
-                       device);
-  CaptureState::Use& use = capture->uses[storage.get()];
-  use.storage = storage;
-  use.written |= written;
-}
 
 /// The step for one set of shapes and modes.
 struct CapturedStep::Recording {
@@ -54,7 +43,8 @@ struct CapturedStep::Recording {
     state = {.device = device,
              .pool = detail::make_pool(device),
              .random_at_start = random_state(),
-             .random_on_device = detail::view(random).as<std::uint64_t>()};
+             .random_on_device = detail::view(random).as<std::uint64_t>(),
+             .branch_pool = detail::make_pool(device)};
     // The first run's blocks would otherwise lie idle beside the graph's own.
     device.release_cached_memory();
     const detail::ScopedValue rewind(detail::generator(), random_state());
@@ -62,7 +52,9 @@ struct CapturedStep::Recording {
     detail::backend(device).begin_capture();
     try {
       result = without_history(call(function));
+      detail::join_branch();
     } catch (...) {
+      state.branch_uses.clear();
       detail::backend(device).end_capture();
       throw;
     }

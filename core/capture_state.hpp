@@ -4,10 +4,13 @@
 #include <memory>
 #include <retape/core/allocator.hpp>
 #include <retape/core/random.hpp>
+#include <retape/core/tensor.hpp>
 #include <unordered_map>
 #include <vector>
 
 namespace retape::detail {
+
+class Backend;
 
 /// What a step touched while it was being captured.
 struct CaptureState {
@@ -24,7 +27,31 @@ struct CaptureState {
   std::vector<std::pair<const Storage*, std::shared_ptr<std::uint64_t>>> marks{};
   RandomState random_at_start{};
   const std::uint64_t* random_on_device = nullptr;
+
+  bool on_branch = false;
+  /// A branch has a pool of its own, because its scratch is still in use after the host has freed it.
+  std::shared_ptr<Pool> branch_pool{};
+  /// What the latest branch has touched, kept from being reused until it is joined.
+  std::unordered_map<const Storage*, Use> branch_uses{};
 };
+
+/// In a captured step, this scope's launches may run beside the ones that follow it. Those may read `shared`, which the
+/// scope must only read. Any other use of a tensor that the scope touched waits for it. Without a capture it is idle.
+class [[nodiscard]] Branch {
+ public:
+  Branch(Device device, const std::vector<Tensor>& shared);
+  ~Branch();
+  Branch(const Branch&) = delete;
+  Branch& operator=(const Branch&) = delete;
+
+ private:
+  CaptureState* capture_ = nullptr;
+  Backend* backend_ = nullptr;
+};
+/// Makes later launches wait for the latest branch, and lets go of its tensors.
+void join_branch();
+/// Whether nothing else holds this storage. A branch that does is waited for, so that capture changes no result.
+bool claim_alone(const std::shared_ptr<Storage>& storage);
 
 /// Tells a capture in progress, if any, that a kernel will read or write this storage.
 void note_use(const std::shared_ptr<Storage>& storage, Device device, bool written);

@@ -1,3 +1,5 @@
+#include <optional>
+#include <retape/core/capture_state.hpp>
 #include <retape/ops/matmul.hpp>
 #include <retape/ops/support.hpp>
 
@@ -83,9 +85,15 @@ Tensor dense(std::string_view name, const Tensor& x, const Tensor& weight, bool 
   record(name, {x, weight, bias}, {y}, {needs_grad(weight) ? a : Tensor{}, needs_grad(x) ? b : Tensor{}},
          [rows, width, transposed, x_shape = x.shape(), weight_shape = weight.shape()](Backward& step) {
            const Tensor dy = matrices(step.grad(), {rows, width});
+           // Nothing in a backward pass waits for the parameters' gradients, but a large product fills a GPU alone.
+           constexpr std::int64_t kLargeProduct = std::int64_t{1} << 34;
+           std::optional<Branch> branch;
+           if (step.needs(1) && rows * weight_shape.numel() < kLargeProduct)
+             branch.emplace(dy.device(), std::vector{dy, step.saved(0)});
            give_summed(step, 2, dy, {width});
            if (transposed) give_product(step, 1, weight_shape, {dy, true}, {step.saved(0)});
            else give_product(step, 1, weight_shape, {step.saved(0), true}, {dy});
+           branch.reset();
            give_product(step, 0, x_shape, {dy}, {step.saved(1), !transposed});
          });
   return y;

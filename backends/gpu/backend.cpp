@@ -33,7 +33,7 @@ class GpuBackend;
 struct ThreadState {
   GpuBackend* active = nullptr;
   const GpuBackend* capturing = nullptr;
-  Stream capture_stream = nullptr;
+  std::unique_ptr<StreamGraph> graph;
 };
 ThreadState& this_thread() {
   thread_local ThreadState state;
@@ -63,7 +63,9 @@ class GpuBackend final : public Backend {
       check(RETAPE_API(SetDevice)(device.index()), "become the current device");
   }
 
-  void* stream() override { return this_thread().capturing == this ? this_thread().capture_stream : stream_; }
+  void* stream() override {
+    return this_thread().capturing == this ? this_thread().graph->recording_stream() : stream_;
+  }
 
   void synchronize() override {
     check(RETAPE_API(StreamSynchronize)(stream_), "finish its work");
@@ -111,18 +113,21 @@ class GpuBackend final : public Backend {
 
   bool can_capture() const override { return true; }
 
-  // A stream of its own keeps other threads' work out of the graph. The relaxed mode lets the allocator grow.
   void begin_capture() override {
-    Stream stream = nullptr;
-    check(RETAPE_API(StreamCreateWithFlags)(&stream, RETAPE_API(StreamNonBlocking)), "create a stream");
-    check(RETAPE_API(StreamBeginCapture)(stream, RETAPE_API(StreamCaptureModeRelaxed)), "begin a capture");
-    this_thread() = {this, this, stream};
+    auto graph = std::make_unique<StreamGraph>(stream_);
+    graph->begin();
+    this_thread() = {this, this, std::move(graph)};
   }
 
   std::unique_ptr<Graph> end_capture() override {
     this_thread().capturing = nullptr;
-    return std::make_unique<StreamGraph>(this_thread().capture_stream, stream_);
+    this_thread().graph->end();
+    return std::move(this_thread().graph);
   }
+
+  void begin_branch() override { this_thread().graph->begin_branch(); }
+  void end_branch() noexcept override { this_thread().graph->end_branch(); }
+  void join_branch() override { this_thread().graph->join_branch(); }
 
   Primitives& primitives() override { return gpu::primitives(); }
   RowKernels& rows() override { return row_kernels(); }

@@ -1,6 +1,7 @@
 #include <cstring>
 #include <retape/backends/gpu/queue.hpp>
 #include <retape/core/check.hpp>
+#include <utility>
 
 namespace retape::detail::gpu {
 
@@ -27,27 +28,53 @@ double StreamEvent::seconds_since(const Event& earlier) const {
   return milliseconds / 1e3;
 }
 
-StreamGraph::StreamGraph(Stream captured, Stream replayed_on) : stream_(replayed_on) {
+StreamGraph::~StreamGraph() {
+  if (executable_ != nullptr) {
+    // HIP does not promise that a graph may go while it runs.
+    static_cast<void>(RETAPE_API(StreamSynchronize)(replayed_on_));
+    static_cast<void>(RETAPE_API(GraphExecDestroy)(executable_));
+  }
+  for (Stream stream : {trunk_, branch_})
+    if (stream != nullptr) static_cast<void>(RETAPE_API(StreamDestroy)(stream));
+  if (link_ != nullptr) static_cast<void>(RETAPE_API(EventDestroy)(link_));
+}
+
+void StreamGraph::begin() {
+  for (Stream* stream : {&trunk_, &branch_})
+    check(RETAPE_API(StreamCreateWithFlags)(stream, RETAPE_API(StreamNonBlocking)), "create a stream");
+  check(RETAPE_API(EventCreateWithFlags)(&link_, RETAPE_API(EventDisableTiming)), "create an event");
+  // The relaxed mode lets the allocator grow.
+  check(RETAPE_API(StreamBeginCapture)(trunk_, RETAPE_API(StreamCaptureModeRelaxed)), "begin a capture");
+}
+
+Status StreamGraph::order(Stream earlier, Stream later) const {
+  const Status status = RETAPE_API(EventRecord)(link_, earlier);
+  return status == kSuccess ? RETAPE_API(StreamWaitEvent)(later, link_, 0) : status;
+}
+
+void StreamGraph::begin_branch() {
+  check(order(trunk_, branch_), "fork a capture");
+  on_branch_ = forked_ = true;
+}
+
+void StreamGraph::join_branch() {
+  if (std::exchange(forked_, false)) check(order(branch_, trunk_), "join a capture");
+}
+
+void StreamGraph::end() {
+  if (forked_) static_cast<void>(order(branch_, trunk_));
   RETAPE_API(Graph_t) graph = nullptr;
-  status_ = RETAPE_API(StreamEndCapture)(captured, &graph);
+  status_ = RETAPE_API(StreamEndCapture)(trunk_, &graph);
   if (status_ == kSuccess) {
     status_ = RETAPE_API(GraphInstantiateWithFlags)(&executable_, graph, 0);
     static_cast<void>(RETAPE_API(GraphDestroy)(graph));
   }
-  static_cast<void>(RETAPE_API(StreamDestroy)(captured));
   static_cast<void>(RETAPE_API(GetLastError)());
-}
-
-StreamGraph::~StreamGraph() {
-  if (status_ != kSuccess) return;
-  // HIP does not promise that a graph may go while it runs.
-  static_cast<void>(RETAPE_API(StreamSynchronize)(stream_));
-  static_cast<void>(RETAPE_API(GraphExecDestroy)(executable_));
 }
 
 void StreamGraph::launch() {
   check(status_, "capture a graph");
-  check(RETAPE_API(GraphLaunch)(executable_, stream_), "launch a graph");
+  check(RETAPE_API(GraphLaunch)(executable_, replayed_on_), "launch a graph");
   ++context().launches;
 }
 

@@ -23,20 +23,31 @@ class StreamEvent final : public Event {
   RETAPE_API(Event_t) event_ = nullptr;
 };
 
+/// Records what is launched on recording_stream(), which keeps other threads' work out, and then replays it.
 class StreamGraph final : public Graph {
  public:
-  /// Ends the capture on `captured` and destroys that stream. A failure is thrown only by launch(), because a
-  /// capture also ends while another error is on its way.
-  StreamGraph(Stream captured, Stream replayed_on);
+  explicit StreamGraph(Stream replayed_on) : replayed_on_(replayed_on) {}
   ~StreamGraph() override;
   StreamGraph(const StreamGraph&) = delete;
   StreamGraph& operator=(const StreamGraph&) = delete;
 
+  void begin();
+  Stream recording_stream() const { return on_branch_ ? branch_ : trunk_; }
+  void begin_branch();
+  void end_branch() { on_branch_ = false; }
+  void join_branch();
+  /// A failure is thrown only by launch(), because a capture also ends while another error is on its way.
+  void end();
+
   void launch() override;
 
  private:
-  Stream stream_;
-  Status status_;
+  Status order(Stream earlier, Stream later) const;
+
+  Stream replayed_on_, trunk_ = nullptr, branch_ = nullptr;
+  RETAPE_API(Event_t) link_ = nullptr;
+  bool on_branch_ = false, forked_ = false;
+  Status status_ = kSuccess;
   RETAPE_API(GraphExec_t) executable_ = nullptr;
 };
 

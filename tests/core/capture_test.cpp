@@ -1,5 +1,6 @@
 #include <retape/autograd/leaf.hpp>
 #include <retape/core/capture.hpp>
+#include <retape/core/modes.hpp>
 #include <retape/core/random.hpp>
 #include <retape/ops/ops.hpp>
 
@@ -56,6 +57,31 @@ TEST_CASE("a gradient that a replay zeroed does not count as having arrived", "[
   for (int i = 0; i < 4; ++i) {
     step();
     CHECK(!detail::grad_arrived(weight));
+  }
+}
+
+TEST_CASE("weights' gradients that run on a branch of the graph equal the plain ones", "[device]") {
+  const Deterministic deterministic;
+  const TensorOptions options{GENERATE(f32, bf16), device()};
+  manual_seed(3);
+  const auto parameter = [&](const Shape& shape) { return (randn(shape, options) / 6).requires_grad_(); };
+  const std::vector<Tensor> parameters{parameter({32, 32}), parameter({32}), parameter({32, 32})};
+  const Tensor &tied = parameters[0], &bias = parameters[1], &scaled = parameters[2];
+  // A tied weight, a shared bias, a residual, a weight that is a result, and an input that is its own weight.
+  const auto differentiate = [&](const Tensor& x) {
+    for (const Tensor& weight : parameters) weight.zero_grad();
+    const Tensor doubled = scaled * 2;
+    const Tensor first = tanh(linear(x + tied, tied, bias));
+    const Tensor second = matmul(layer_norm(first, {}, bias), doubled) + first;
+    const Tensor third = linear(linear(second, tied, bias), doubled) + doubled;
+    sum(tanh(matmul(third, third) / 100)).backward();
+    return cat({tied.grad(), scaled.grad(), bias.grad().unsqueeze(0)}, 0);
+  };
+  auto step = capture(device(), differentiate);
+  for (int i = 0; i < 4; ++i) {
+    const Tensor x = randn({32, 32}, options);
+    const Tensor plain = differentiate(x);
+    CHECK(identical(step(x), plain));
   }
 }
 

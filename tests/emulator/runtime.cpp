@@ -21,9 +21,11 @@ struct EmulatedGraph {
 };
 struct EmulatedStream {
   std::optional<EmulatedGraph> capture;
+  bool is_branch = false;
 };
 struct EmulatedEvent {
   std::chrono::steady_clock::time_point time;
+  hipStream_t stream = nullptr;
 };
 
 namespace {
@@ -140,8 +142,20 @@ hipError_t hipEventCreate(hipEvent_t* event) {
   return hipSuccess;
 }
 
-hipError_t hipEventRecord(hipEvent_t event, hipStream_t /*stream*/) {
-  event->time = std::chrono::steady_clock::now();
+hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
+  *event = {std::chrono::steady_clock::now(), stream};
+  return hipSuccess;
+}
+
+// A branch of a graph runs as late as it may, at its join, so that a missing join gives a wrong result.
+hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned /*flags*/) {
+  std::optional<EmulatedGraph>& earlier = event->stream->capture;
+  if (!earlier) return hipSuccess;
+  if (event->stream->is_branch) {
+    for (auto& step : std::exchange(earlier->steps, {})) enqueue(stream, std::move(step));
+  } else if (!stream->capture) {
+    *stream = {EmulatedGraph{}, true};
+  }
   return hipSuccess;
 }
 

@@ -1,0 +1,59 @@
+#include <retape/core/backend.hpp>
+#include <retape/core/capture_state.hpp>
+#include <retape/core/check.hpp>
+
+namespace retape::detail {
+
+void note_use(const std::shared_ptr<Storage>& storage, Device device, bool written) {
+  CaptureState* capture = context().capture;
+  if (capture == nullptr) return;
+  if (device != capture->device)
+    fail<CaptureError>("cannot be captured: the step is for {}, and work on {} would not repeat", capture->device,
+                       device);
+  if (capture->on_branch) {
+    // A new tensor is written without notice, so all but the shared ones count as written.
+    capture->branch_uses.try_emplace(storage.get(), CaptureState::Use{storage, true}).first->second.written |= written;
+  } else if (const auto found = capture->branch_uses.find(storage.get());
+             found != capture->branch_uses.end() && (written || found->second.written)) {
+    join_branch();
+  }
+  if (storage->pool() == capture->pool.get() || storage->pool() == capture->branch_pool.get()) return;
+  CaptureState::Use& use = capture->uses[storage.get()];
+  use.storage = storage;
+  use.written |= written;
+}
+
+Branch::Branch(Device device, const std::vector<Tensor>& shared) {
+  CaptureState* capture = context().capture;
+  if (capture == nullptr || capture->device != device || capture->on_branch) return;
+  join_branch();  // one at a time, so that little memory is held
+  for (const Tensor& x : shared)
+    capture->branch_uses.try_emplace(x.state().storage.get(), CaptureState::Use{x.state().storage});
+  backend_ = &backend(device);
+  backend_->begin_branch();
+  capture->on_branch = true;
+  capture_ = capture;
+}
+
+Branch::~Branch() {
+  if (capture_ == nullptr) return;
+  capture_->on_branch = false;
+  backend_->end_branch();
+}
+
+void join_branch() {
+  CaptureState* capture = context().capture;
+  if (capture == nullptr || capture->branch_uses.empty()) return;
+  backend(capture->device).join_branch();
+  capture->branch_uses.clear();
+}
+
+bool claim_alone(const std::shared_ptr<Storage>& storage) {
+  const CaptureState* capture = context().capture;
+  const bool on_loan = capture != nullptr && capture->branch_uses.contains(storage.get());
+  if (storage.use_count() != (on_loan ? 2 : 1)) return false;
+  if (on_loan) note_use(storage, capture->device, true);
+  return true;
+}
+
+}  // namespace retape::detail
