@@ -18,13 +18,15 @@ Shape::Shape(std::span<const std::int64_t> sizes) : rank_(static_cast<int>(sizes
 }
 
 void Shape::insert(int axis, std::int64_t size) {
+  if (axis < -rank_ - 1 || axis > rank_) detail::fail<ShapeError>("a new axis {} is out of range for {}", axis, *this);
   check_rank(rank_ + 1);
+  if (axis < 0) axis += rank_ + 1;
   for (int i = rank_++; i > axis; --i) sizes_[i] = sizes_[i - 1];
   sizes_[axis] = size;
 }
 
 void Shape::erase(int axis) {
-  for (int i = axis + 1; i < rank_; ++i) sizes_[i - 1] = sizes_[i];
+  for (int i = detail::checked_axis(axis, *this) + 1; i < rank_; ++i) sizes_[i - 1] = sizes_[i];
   sizes_[--rank_] = 0;
 }
 

@@ -32,7 +32,7 @@ Rows::Rows(const Tensor& x) : owner_(x) {
 
 Shape leading_shape(const Tensor& x) {
   Shape shape = x.shape();
-  shape.erase(shape.rank() - 1);
+  shape.erase(-1);
   return shape;
 }
 

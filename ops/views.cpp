@@ -171,15 +171,14 @@ Tensor Tensor::squeeze(int axis) const {
   const OpScope scope("squeeze");
   if (size(axis) != 1) fail<ShapeError>("axis {} of {} has size {}, not 1", axis, shape(), size(axis));
   Shape result = shape();
-  result.erase(checked_axis(axis, shape()));
+  result.erase(axis);
   return reshaped("squeeze", *this, result);
 }
 
 Tensor Tensor::unsqueeze(int axis) const {
   const OpScope scope("unsqueeze");
-  if (axis < -rank() - 1 || axis > rank()) fail<ShapeError>("a new axis {} is out of range for {}", axis, shape());
   Shape result = shape();
-  result.insert(axis < 0 ? axis + rank() + 1 : axis, 1);
+  result.insert(axis, 1);
   return reshaped("unsqueeze", *this, result);
 }
 

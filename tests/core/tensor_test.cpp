@@ -62,6 +62,16 @@ TEST_CASE("bad shapes, dtypes and devices are named") {
   CHECK_THAT(error_of<DeviceError>([] { ones({1}, {.device = Device::hip(1000)}); }), contains("there is no"));
 }
 
+TEST_CASE("a shape is edited at checked axes, which may count from the end") {
+  Shape shape{2, 3, 4};
+  shape.erase(-1);
+  shape.insert(-1, 9);
+  shape.insert(-4, 5);
+  CHECK(shape == Shape{5, 2, 3, 9});
+  CHECK_THAT(error_of<ShapeError>([&] { shape.insert(5, 1); }), contains("axis 5 is out of range for [5, 2, 3, 9]"));
+  CHECK_THAT(error_of<ShapeError>([] { Shape().erase(0); }), contains("axis 0 is out of range for []"));
+}
+
 TEST_CASE("the allocator counts the bytes asked for and reuses blocks", "[device]") {
   const std::int64_t before = device().memory().live_bytes;
   device().reset_peak_memory();
