@@ -15,6 +15,7 @@ detail::Record::~Record() {
     return;
   }
   queue = &inputs;
+  backward = nullptr;  // a recomputed function may hold an input too, and must not be the last to let go
   while (!inputs.empty()) {
     const std::shared_ptr<AutogradState> last = std::move(inputs.back());
     inputs.pop_back();

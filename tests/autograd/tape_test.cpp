@@ -147,6 +147,7 @@ TEST_CASE("deep graphs are walked and freed without recursion") {
     chain(100000, [](const Tensor& y) { return tanh(y); });
     chain(20000, [&](const Tensor& y) { return slice_scatter(x, y, 0, 0, 1); });
     chain(20000, [](const Tensor& y) { return recompute([](const Tensor& z) { return tanh(z); }, y); });
+    chain(20000, [](const Tensor& y) { return recompute([y](const Tensor& z) { return z * y; }, y); });
   });
   CHECK(device().memory().live_bytes == before);
   Tensor y;
