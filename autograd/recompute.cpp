@@ -18,6 +18,20 @@ Tensor stand_in(const std::shared_ptr<AutogradState>& state) {
       detail::TensorState{nullptr, shape, shape, 0, options.dtype, options.device, state}));
 }
 
+/// The first run. A write to an input would be made twice, and the second run would differentiate other values.
+template <class Function>
+std::vector<Tensor> call_without_writes(const Function& function, const std::vector<Tensor>& inputs) {
+  const auto version = [](const Tensor& x) { return x.defined() ? x.state().storage->version : 0; };
+  std::vector<std::uint64_t> before(inputs.size());
+  std::ranges::transform(inputs, before.begin(), version);
+  std::vector<Tensor> outputs = function(inputs);
+  for (std::size_t i = 0; i < inputs.size(); ++i)
+    if (version(inputs[i]) != before[i])
+      detail::fail<AutogradError>("recompute: the function wrote to input {} {} in place, so it cannot be run again", i,
+                                  inputs[i].shape());
+  return outputs;
+}
+
 /// Where the gradients of the results leave the records made since `first`: arguments, parameters and whatever
 /// else the function refers to.
 std::vector<Tensor> sources_of(const std::vector<Tensor>& results, std::uint64_t first) {
@@ -27,7 +41,8 @@ std::vector<Tensor> sources_of(const std::vector<Tensor>& results, std::uint64_t
     if (state && state->wanted && !state->made_since(first) && seen.insert(state.get()).second)
       sources.push_back(stand_in(state));
   };
-  for (const Tensor& result : results) reach(result.state().autograd);
+  for (const Tensor& result : results)
+    if (result.defined()) reach(result.state().autograd);
   for (const auto& record : detail::gather(results, first)) std::ranges::for_each(record->inputs, reach);
   return sources;
 }
@@ -42,12 +57,13 @@ std::vector<Tensor> drop_history(std::vector<Tensor>& results, std::uint64_t fir
       candidates.emplace_back(tensor.state().storage, tensor.state()).second.storage.reset();
     }
   }
-  for (Tensor& result : results) result = result.detach();
+  for (Tensor& result : results)
+    if (result.defined()) result = result.detach();
   std::vector<Tensor> outside;
   for (auto& [weak, state] : candidates) {
     state.storage = weak.lock();
     const auto holds_it = [&storage = state.storage](const Tensor& result) {
-      return result.state().storage == storage;
+      return result.defined() && result.state().storage == storage;
     };
     if (state.storage && std::ranges::none_of(results, holds_it))
       outside.emplace_back(std::make_shared<detail::TensorState>(std::move(state)));
@@ -63,7 +79,7 @@ std::vector<Tensor> recompute(std::function<std::vector<Tensor>(const std::vecto
   const RandomState random = random_state();
   // This run is recorded as well, for a moment, because only its graph can tell what the function depends on.
   const std::uint64_t first = detail::next_sequence();
-  std::vector<Tensor> outputs = function(inputs);
+  std::vector<Tensor> outputs = call_without_writes(function, inputs);
   const std::vector<Tensor> sources = sources_of(outputs, first);
   std::vector<Tensor> saved = drop_history(outputs, first);
   for (const Tensor& source : sources) saved.emplace_back(source.state().autograd->leaf.lock());

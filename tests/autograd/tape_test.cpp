@@ -201,3 +201,18 @@ TEST_CASE("recomputation reaches parameters behind a constant input, and notices
     CHECK_THAT(error_of<AutogradError>([&] { y.backward(); }), contains("modified in place"));
   }
 }
+
+TEST_CASE("recomputation refuses a function that writes to its input", "[device]") {
+  const Tensor weight = leaf({1}, {1});
+  const auto block = [&](const Tensor& in) { return in.mul_(0.5) * weight; };
+  CHECK_THAT(error_of<AutogradError>([&] { recompute(block, make({8}, {1})); }), contains("wrote to input 0 [1]"));
+}
+
+TEST_CASE("recomputation passes undefined tensors in and out", "[device]") {
+  const Tensor x = leaf({3}, {1});
+  const auto block = [](const std::vector<Tensor>& in) { return std::vector{in[0], in[1] * in[1]}; };
+  const std::vector<Tensor> outputs = recompute(block, {Tensor{}, x});
+  outputs[1].backward();
+  CHECK(!outputs[0].defined());
+  CHECK(close(x.grad(), {6}));
+}
