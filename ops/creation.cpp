@@ -57,7 +57,7 @@ Tensor eye(std::int64_t size, const TensorOptions& options) {
   return result;
 }
 
-Tensor arange(std::int64_t stop, const IntegerOptions& options) { return arange(0, stop, 1, options); }
+Tensor arange(Scalar stop, const IntegerOptions& options) { return arange(0, stop, 1, options); }
 
 Tensor arange(Scalar start, Scalar stop, Scalar step, const IntegerOptions& options) {
   const OpScope scope("arange");

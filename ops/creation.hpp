@@ -20,7 +20,7 @@ Tensor ones_like(const Tensor& x);
 Tensor eye(std::int64_t size, const TensorOptions& options = {});
 
 /// 0, 1, ... up to but not including `stop`.
-Tensor arange(std::int64_t stop, const IntegerOptions& options = {});
+Tensor arange(Scalar stop, const IntegerOptions& options = {});
 Tensor arange(Scalar start, Scalar stop, Scalar step = 1, const IntegerOptions& options = {});
 /// `count` evenly spaced numbers, both ends included.
 Tensor linspace(double start, double stop, std::int64_t count, const TensorOptions& options = {});

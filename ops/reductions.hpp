@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <optional>
 #include <retape/core/tensor.hpp>
+#include <type_traits>
 
 namespace retape {
 
@@ -11,6 +12,10 @@ namespace retape {
 struct Axes {
   Axes() = default;
   Axes(int axis) : list(Shape{axis}) {}
+  /// max(x, 0.5) must not reduce over axis 0; maximum() compares with a number.
+  template <class T>
+    requires std::is_floating_point_v<T>
+  Axes(T) = delete;
   Axes(std::initializer_list<std::int64_t> axes) : list(Shape(axes)) {}
   Axes(const Shape& axes) : list(axes) {}
 

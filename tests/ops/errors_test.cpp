@@ -58,6 +58,9 @@ TEST_CASE("no dtype is promoted silently") {
   REFUSES(DTypeError, embedding(x, x), "embedding: ids must be i64, not f32");
   REFUSES(DTypeError, linear(x, x.to(f16)), "input is f32 but weight is f16");
   REFUSES(DTypeError, arange(0, 1, 0.5), "floating dtype");
+  REFUSES(DTypeError, arange(2.5), "floating dtype");
+  CHECK(close(arange(2.5, {.dtype = f32}), {0, 1, 2}));
+  STATIC_REQUIRE(!std::is_convertible_v<double, Axes>);
   REFUSES(DTypeError, randn({2}, {.dtype = i32}), "randn: ");
 }
 
