@@ -1,15 +1,15 @@
 #include <algorithm>
 #include <array>
 #include <limits>
-#include <retape/autograd/record.hpp>
-#include <retape/core/check.hpp>
-#include <retape/core/raw.hpp>
 #include <retape/ops/attention_problem.hpp>
+#include <retape/ops/support.hpp>
 #include <utility>
 #include <vector>
 
 namespace retape {
 namespace {
+
+using detail::empty_in_order_of;
 
 /// The tensors of one call, in the order in which they are saved. The first four are the inputs.
 enum Slot : std::uint8_t {
@@ -37,14 +37,6 @@ detail::View rows_view(const Tensor& x) {
   detail::View result = detail::view(x);
   result.strides[3] = 1;  // an axis of size one may have any stride
   return result;
-}
-
-/// Keeps x's order of heads and positions in memory, so that undoing the transpose that made x copies nothing.
-Tensor empty_in_order_of(const Tensor& x) {
-  const Shape& shape = x.shape();
-  Tensor result = empty(shape, x.options());
-  if (x.is_contiguous() || x.strides()[1] == 0 || x.strides()[1] >= x.strides()[2]) return result;
-  return detail::alias(result, shape, {shape.product(1, 4), shape[3], shape[1] * shape[3], 1}, 0);
 }
 
 /// Whether the elements fill a range of memory, each place once.
@@ -98,9 +90,7 @@ struct Call {
   bool deterministic = false;
 
   bool has_scores() const { return problem.batch > 0 && problem.heads > 0 && problem.queries > 0 && problem.keys > 0; }
-  detail::View scores_view(const Tensor& x) const {
-    return x.defined() ? detail::view(x, problem.scores()) : detail::View{};
-  }
+  detail::View scores_view(const Tensor& x) const { return detail::view(x, problem.scores()); }
 
   detail::AttentionArgs args(const std::vector<Tensor>& tensors) const {
     const auto indices = [&](Slot slot) { return detail::view(tensors[slot]).as<const std::int64_t>(); };
@@ -135,7 +125,7 @@ struct Call {
   /// Fills the slots of the results.
   void forward(std::vector<Tensor>& tensors, bool with_lse) const {
     const Tensor& q = tensors[kQ];
-    const TensorOptions wide{detail::accumulator_dtype(q.dtype()), q.device()};
+    const TensorOptions wide = detail::accumulator_options(q);
     if (!has_scores()) {
       tensors[kOut] = detail::raw_full(q.shape(), 0, q.options());
       if (with_lse) tensors[kLse] = detail::raw_full(problem.rows(), -std::numeric_limits<double>::infinity(), wide);
@@ -173,8 +163,7 @@ struct Call {
     tape.give(kQ, std::move(dq));
     tape.give(kK, std::move(dk));
     tape.give(kV, std::move(dv));
-    if (!dbias.defined()) return;
-    if (dbias.dtype() != bias.dtype()) dbias = detail::raw_clone(dbias, bias.options());
+    if (dbias.defined()) dbias = dbias.to(bias.dtype());
     tape.give(kBias, std::move(dbias));
   }
 };

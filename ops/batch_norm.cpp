@@ -1,9 +1,7 @@
 #include <cmath>
-#include <retape/autograd/record.hpp>
-#include <retape/core/check.hpp>
 #include <retape/core/kernels/images.hpp>
-#include <retape/core/raw.hpp>
 #include <retape/ops/images.hpp>
+#include <retape/ops/support.hpp>
 
 namespace retape {
 namespace {
@@ -52,7 +50,7 @@ void batch_norm_backward(Backward& tape, bool training, DType weight_dtype, DTyp
   const Tensor& x = tape.saved(0);
   const Tensor dy = detail::raw_contiguous(tape.grad());
   Tensor dx = tape.needs(0) ? empty(x.shape(), x.options()) : Tensor{};
-  const TensorOptions wide{detail::accumulator_dtype(x.dtype()), x.device()};
+  const TensorOptions wide = detail::accumulator_options(x);
   const auto channel_sums = [&] {
     return x.numel() > 0 ? empty({x.size(1)}, wide) : detail::raw_full({x.size(1)}, 0, wide);
   };

@@ -1,15 +1,14 @@
 // A convolution is the product of its weight with the input's patches, which are built a few images at a time.
 
 #include <algorithm>
-#include <retape/autograd/record.hpp>
-#include <retape/core/check.hpp>
-#include <retape/core/raw.hpp>
+#include <retape/ops/support.hpp>
 #include <retape/ops/windows.hpp>
 #include <utility>
 
 namespace retape {
 namespace {
 
+using detail::accumulator_options;
 using detail::View;
 
 View transposed(View matrices) {
@@ -17,8 +16,6 @@ View transposed(View matrices) {
   std::swap(matrices.strides[1], matrices.strides[2]);
   return matrices;
 }
-
-TensorOptions wide_like(const Tensor& x) { return {detail::accumulator_dtype(x.dtype()), x.device()}; }
 
 /// One pass over contiguous tensors, none of them empty. Each group of each image is one matrix product.
 class Convolution {
@@ -30,7 +27,7 @@ class Convolution {
         groups_(x.size(1) / weight.size(1)),
         filters_(weight.size(0) / groups_),
         depth_(weight.numel() / weight.size(0)) {
-    const auto bytes = static_cast<std::int64_t>(size_of(wide_like(x).dtype)) *
+    const auto bytes = static_cast<std::int64_t>(size_of(accumulator_options(x).dtype)) *
                        (groups_ * depth_ * windows.outputs() + weight.numel());
     chunk_ = std::clamp<std::int64_t>(images().convolution_scratch_bytes() / bytes, 1, x.size(0));
     if (groups_ == 1) return;
@@ -51,7 +48,7 @@ class Convolution {
 
   Tensor input_gradient(const Tensor& dy) const {
     Tensor dx = empty(x_.shape(), x_.options());
-    const Tensor scratch = patch_scratch(wide_like(x_));
+    const Tensor scratch = patch_scratch(accumulator_options(x_));
     for_each_chunk([&](std::int64_t first, std::int64_t count) {
       gemm({.a = transposed(weights(count)), .b = results(dy, first, count), .c = patches(scratch, count)});
       images().fold(planes(dx, first, count), patches(scratch, count), windows_);
@@ -61,7 +58,7 @@ class Convolution {
 
   /// In the accumulator dtype.
   Tensor weight_gradient(const Tensor& dy, const Shape& shape) const {
-    Tensor sum = empty(shape, wide_like(x_));
+    Tensor sum = empty(shape, accumulator_options(x_));
     const Tensor scratch = patch_scratch(x_.options()), shares = empty({chunk_, sum.numel()}, sum.options());
     for_each_chunk([&](std::int64_t first, std::int64_t count) {
       gemm({.a = results(dy, first, count),
@@ -122,9 +119,9 @@ class Convolution {
 /// In the accumulator dtype.
 Tensor bias_gradient(const Tensor& dy) {
   const std::int64_t batch = dy.size(0), channels = dy.size(1), planes = batch * channels;
-  if (planes == 0) return detail::raw_full({channels}, 0, wide_like(dy));
-  const Tensor plane_sums = empty({planes, 1}, wide_like(dy));
-  Tensor sum = empty({channels}, wide_like(dy));
+  if (planes == 0) return detail::raw_full({channels}, 0, accumulator_options(dy));
+  const Tensor plane_sums = empty({planes, 1}, accumulator_options(dy));
+  Tensor sum = empty({channels}, accumulator_options(dy));
   detail::Primitives& primitives = detail::primitives(dy);
   primitives.reduce(detail::ReduceOp::sum, detail::view(plane_sums),
                     detail::view_as(dy, {planes, dy.numel() / planes, 1}), false);

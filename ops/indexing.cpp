@@ -52,10 +52,13 @@ Tensor embedding(const Tensor& ids, const Tensor& weight) {
   Tensor y = empty(shape, weight.options());
   if (y.numel() > 0) primitives(y).take_rows(view_as(y, rows), view(raw_contiguous(weight)), view_as(list, {rows[0]}));
   record("embedding", {weight}, {y}, {list}, [rows, table = weight.shape()](Backward& step) {
+    if (!step.needs(0)) return;
     const Tensor dy = raw_contiguous(step.grad());
-    give_by_adding(step, 0, table, dy.options(), [&](const Tensor& sum) {
-      if (dy.numel() > 0) primitives(dy).add_rows(view(sum), view_as(dy, rows), view_as(step.saved(0), {rows[0]}));
-    });
+    InputGradient dweight(step, 0, table, dy.options());
+    dweight.set_zero();
+    if (dy.numel() > 0)
+      primitives(dy).add_rows(view(dweight.tensor()), view_as(dy, rows), view_as(step.saved(0), {rows[0]}));
+    dweight.deliver();
   });
   return y;
 }

@@ -1,7 +1,5 @@
-#include <retape/autograd/record.hpp>
-#include <retape/core/check.hpp>
-#include <retape/core/raw.hpp>
 #include <retape/ops/elementwise.hpp>
+#include <retape/ops/support.hpp>
 #include <retape/ops/windows.hpp>
 
 namespace retape {

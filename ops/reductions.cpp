@@ -90,11 +90,9 @@ void detail::give_summed(Backward& step, std::size_t input, const Tensor& gradie
   if (gradient.numel() == shape.numel()) return step.give(input, gradient.reshape(shape));
   Shape kept = shape;
   while (kept.rank() < gradient.rank()) kept.insert(0, 1);
-  if (const Tensor total = step.accumulator(input); total.defined())
-    return reduce_into(ReduceOp::sum, total, gradient, kept, true);
-  Tensor total = empty(shape, gradient.options());
-  reduce_into(ReduceOp::sum, total, gradient, kept);
-  step.give(input, std::move(total));
+  InputGradient total(step, input, shape, gradient.options());
+  reduce_into(ReduceOp::sum, total.tensor(), gradient, kept, total.accumulates());
+  total.deliver();
 }
 
 Tensor sum(const Tensor& x, const Axes& axes, const ReduceOptions& options) {

@@ -38,20 +38,11 @@ void check(const Tensor& q, const Tensor& k, const RopeOptions& options) {
 
 Tensor with_unit_stride(const Tensor& x) { return x.defined() && x.strides()[3] != 1 ? detail::raw_contiguous(x) : x; }
 
-/// Heads split from a projection are stored inside positions. Keeping that order lets them be joined without a copy.
-Tensor empty_in_order_of(const Tensor& x) {
-  if (!x.defined()) return {};
-  const Shape& shape = x.shape();
-  Tensor out = empty(shape, x.options());
-  if (x.strides()[1] >= x.strides()[2]) return out;
-  return detail::alias(out, shape, {shape.product(1, 4), shape[3], shape[1] * shape[3], 1}, 0);
-}
-
 /// Either of q and k may be undefined.
 RopeResult rotate(const Tensor& q, const Tensor& k, const Tensor& offsets, const Tensor& frequencies,
                   detail::RopeArgs args) {
   const Tensor q_in = with_unit_stride(q), k_in = with_unit_stride(k);
-  RopeResult out{empty_in_order_of(q_in), empty_in_order_of(k_in)};
+  RopeResult out{detail::empty_in_order_of(q_in), detail::empty_in_order_of(k_in)};
   const auto has_elements = [](const Tensor& x) { return x.defined() && x.numel() > 0; };
   if (has_elements(q)) std::tie(args.q, args.q_out) = std::pair(view(q_in), view(out.q));
   if (has_elements(k)) std::tie(args.k, args.k_out) = std::pair(view(k_in), view(out.k));

@@ -36,8 +36,6 @@ Shape leading_shape(const Tensor& x) {
   return shape;
 }
 
-TensorOptions accumulator_options(const Tensor& x) { return {accumulator_dtype(x.dtype()), x.device()}; }
-
 void check_rows(std::string_view name, const Tensor& x) {
   check_floating(name, x);
   if (x.rank() == 0) fail<ShapeError>("{} {} needs at least one axis", name, x.shape());
@@ -52,19 +50,6 @@ void check_column_vector(std::string_view name, const Tensor& vector, const Tens
   if (vector.shape() != Shape{x.shape()[-1]})
     fail<ShapeError>("input {} ends in {}, so {} must be [{}], not {}", x.shape(), x.shape()[-1], name, x.shape()[-1],
                      vector.shape());
-}
-
-InputGradient::InputGradient(Backward& backward, std::size_t input, const Shape& shape, const TensorOptions& options)
-    : backward_(backward), input_(input), tensor_(backward.accumulator(input)), accumulates_(tensor_.defined()) {
-  if (!accumulates_ && backward.needs(input)) tensor_ = empty(shape, options);
-}
-
-void InputGradient::set_zero() const {
-  if (tensor_.defined() && !accumulates_ && tensor_.numel() > 0) primitives(tensor_).fill(view(tensor_), 0);
-}
-
-void InputGradient::deliver() {
-  if (tensor_.defined() && !accumulates_) backward_.give(input_, std::move(tensor_));
 }
 
 }  // namespace retape::detail

@@ -35,4 +35,25 @@ Shape checked_axes(const Shape& axes, const Shape& shape) {
   return result;
 }
 
+Tensor empty_in_order_of(const Tensor& x) {
+  if (!x.defined()) return {};
+  const Shape& shape = x.shape();
+  Tensor result = empty(shape, x.options());
+  if (x.is_contiguous() || x.strides()[1] == 0 || x.strides()[1] >= x.strides()[2]) return result;
+  return detail::alias(result, shape, {shape.product(1, 4), shape[3], shape[1] * shape[3], 1}, 0);
+}
+
+InputGradient::InputGradient(Backward& backward, std::size_t input, const Shape& shape, const TensorOptions& options)
+    : backward_(backward), input_(input), tensor_(backward.accumulator(input)), accumulates_(tensor_.defined()) {
+  if (!accumulates_ && backward.needs(input)) tensor_ = empty(shape, options);
+}
+
+void InputGradient::set_zero() const {
+  if (tensor_.defined() && !accumulates_ && tensor_.numel() > 0) primitives(tensor_).fill(view(tensor_), 0);
+}
+
+void InputGradient::deliver() {
+  if (tensor_.defined() && !accumulates_) backward_.give(input_, std::move(tensor_));
+}
+
 }  // namespace retape::detail

@@ -4,6 +4,7 @@
 
 #include <retape/autograd/record.hpp>
 #include <retape/core/check.hpp>
+#include <retape/core/kernels/rows.hpp>
 #include <retape/core/raw.hpp>
 
 namespace retape::detail {
@@ -15,20 +16,35 @@ void check_broadcasts_to(std::string_view name, const Tensor& x, const Shape& sh
 /// Maps axes into [0, rank), and throws on one that is repeated.
 Shape checked_axes(const Shape& axes, const Shape& shape);
 
+inline TensorOptions accumulator_options(const Tensor& x) { return {accumulator_dtype(x.dtype()), x.device()}; }
 /// x in the dtype in which it is accumulated, so that a composed op rounds only once.
 inline Tensor widened(const Tensor& x) { return size_of(x.dtype()) == 2 ? x.to(f32) : x; }
+
+/// Like x [batch, heads, length, dim], and with its order of heads and positions in memory, so that undoing the
+/// transpose that made x copies nothing. Undefined if x is.
+Tensor empty_in_order_of(const Tensor& x);
 
 /// Gives an input of this shape the gradient of its broadcast copy.
 void give_summed(Backward& step, std::size_t input, const Tensor& gradient, const Shape& shape);
 
-/// The input's gradient so far if the tape has one to add to, otherwise zeros; add(sum) adds this op's share.
-template <class Add>
-void give_by_adding(Backward& step, std::size_t input, const Shape& shape, const TensorOptions& options,
-                    const Add& add) {
-  if (const Tensor sum = step.accumulator(input); sum.defined()) return add(sum);
-  Tensor sum = raw_full(shape, 0, options);
-  add(sum);
-  step.give(input, std::move(sum));
-}
+/// The place for an input's gradient: its accumulator if it has one, else a new tensor, or nothing if not needed.
+class InputGradient {
+ public:
+  InputGradient(Backward& backward, std::size_t input, const Shape& shape, const TensorOptions& options);
+
+  const Tensor& tensor() const { return tensor_; }
+  bool accumulates() const { return accumulates_; }
+  GradientSink sink() const { return {view(tensor_), accumulates_}; }
+  /// Makes a new tensor zeros: before a kernel that only adds, or when there is nothing to write.
+  void set_zero() const;
+  /// Call once it is written.
+  void deliver();
+
+ private:
+  Backward& backward_;
+  std::size_t input_;
+  Tensor tensor_;
+  bool accumulates_;
+};
 
 }  // namespace retape::detail

@@ -90,10 +90,11 @@ Tensor sliced(std::string_view name, const Tensor& x, const Range& range) {
   Tensor y = range.of(x);
   record(name, {x}, {y}, {}, [range, shape = x.shape()](Backward& step) {
     if (step.grad().shape() == shape) return step.give(0, step.grad());
-    give_by_adding(step, 0, shape, step.grad().options(), [&](const Tensor& sum) {
-      const Tensor part = range.of(sum);
-      raw_add(part, part, step.grad());
-    });
+    if (!step.needs(0)) return;
+    InputGradient dx(step, 0, shape, step.grad().options());
+    dx.set_zero();
+    raw_add(range.of(dx.tensor()), range.of(dx.tensor()), step.grad());
+    dx.deliver();
   });
   return y;
 }

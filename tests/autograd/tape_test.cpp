@@ -75,6 +75,9 @@ TEST_CASE("gradients() leaves grad() alone", "[device]") {
   CHECK(close(found[1], {0, 0}));
   CHECK(!x.grad().defined());
   CHECK(!other.grad().defined());
+
+  const Tensor part = unused.slice(0, 0, 1), row = embedding(zeros({1}, {i64, device()}), other.unsqueeze(0));
+  CHECK(close(gradients({x * part * row}, {x})[0], {2}));
 }
 
 TEST_CASE("misuse of the tape is named", "[device]") {
