@@ -27,15 +27,15 @@ Tensor swiglu(const Tensor& gate, const Tensor& up) {
   const Tensor y = empty(gate.shape(), gate.options());
   if (y.numel() > 0) detail::row_kernels(y).swiglu(Rows(y), Rows(gate), Rows(up));
 
-  record("swiglu", {gate, up}, {y}, {gate, up}, [](Backward& backward) {
-    const Tensor& dy = backward.grad();
+  record("swiglu", {gate, up}, {y}, {gate, up}, [](Backward& step) {
+    const Tensor& dy = step.grad();
     Tensor dgate = empty(dy.shape(), dy.options()), dup = empty(dy.shape(), dy.options());
     if (dy.numel() > 0) {
-      detail::row_kernels(dy).swiglu_backward(Rows(dgate), Rows(dup), Rows(dy), Rows(backward.saved(0)),
-                                              Rows(backward.saved(1)));
+      detail::row_kernels(dy).swiglu_backward(Rows(dgate), Rows(dup), Rows(dy), Rows(step.saved(0)),
+                                              Rows(step.saved(1)));
     }
-    backward.give(0, std::move(dgate));
-    backward.give(1, std::move(dup));
+    step.give(0, std::move(dgate));
+    step.give(1, std::move(dup));
   });
   return y;
 }
@@ -53,18 +53,18 @@ Tensor bias_gelu(const Tensor& x, const Tensor& bias, const GeluOptions& options
   const Tensor y = empty(x.shape(), x.options()), dense_bias = detail::raw_contiguous(bias);
   if (y.numel() > 0) detail::row_kernels(y).bias_gelu(Rows(y), Rows(x), detail::view(dense_bias), options.tanh);
 
-  record("bias_gelu", {x, bias}, {y}, {x, dense_bias}, [options](Backward& backward) {
-    const Tensor &dy = backward.grad(), &saved_bias = backward.saved(1);
+  record("bias_gelu", {x, bias}, {y}, {x, dense_bias}, [options](Backward& step) {
+    const Tensor &dy = step.grad(), &saved_bias = step.saved(1);
     Tensor dx = empty(dy.shape(), dy.options());
-    detail::InputGradient dbias(backward, 1, saved_bias.shape(), saved_bias.options());
+    detail::InputGradient dbias(step, 1, saved_bias.shape(), saved_bias.options());
     if (dy.numel() > 0) {
-      detail::row_kernels(dy).bias_gelu_backward(Rows(dx), dbias.sink(), Rows(dy), Rows(backward.saved(0)),
+      detail::row_kernels(dy).bias_gelu_backward(Rows(dx), dbias.sink(), Rows(dy), Rows(step.saved(0)),
                                                  detail::view(saved_bias), options.tanh);
     } else {
       dbias.set_zero();
     }
     dbias.deliver();
-    backward.give(0, std::move(dx));
+    step.give(0, std::move(dx));
   });
   return y;
 }

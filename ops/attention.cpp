@@ -137,20 +137,20 @@ struct Call {
     detail::backend(q).attention().forward(args(tensors));
   }
 
-  void backward(Backward& tape, bool gave_lse) const {
+  void backward(Backward& step, bool gave_lse) const {
     std::vector<Tensor> tensors;
     tensors.reserve(kSlots);
-    for (std::size_t slot = 0; slot < kSlots; ++slot) tensors.push_back(tape.saved(slot));
+    for (std::size_t slot = 0; slot < kSlots; ++slot) tensors.push_back(step.saved(slot));
     if (!has_scores()) {
       for (const Slot input : {kQ, kK, kV, kBias}) {
-        if (tape.needs(input)) tape.give(input, detail::raw_full(tensors[input].shape(), 0, tensors[input].options()));
+        if (step.needs(input)) step.give(input, detail::raw_full(tensors[input].shape(), 0, tensors[input].options()));
       }
       return;
     }
     const Tensor& bias = tensors[kBias];
-    const Tensor dout = with_dense_rows(tape.grad(0));
-    const Tensor dlse = gave_lse && tape.has_grad(1) ? detail::raw_contiguous(tape.grad(1)) : Tensor{};
-    Tensor dbias = tape.needs(kBias) ? detail::raw_full(bias.shape(), 0, tensors[kLse].options()) : Tensor{};
+    const Tensor dout = with_dense_rows(step.grad(0));
+    const Tensor dlse = gave_lse && step.has_grad(1) ? detail::raw_contiguous(step.grad(1)) : Tensor{};
+    Tensor dbias = step.needs(kBias) ? detail::raw_full(bias.shape(), 0, tensors[kLse].options()) : Tensor{};
     auto [dq, dk, dv] = empty_gradients(tensors[kQ], tensors[kK], tensors[kV]);
     const detail::AttentionGradients gradients{.dout = rows_view(dout),
                                                .dq = rows_view(dq),
@@ -160,11 +160,11 @@ struct Call {
                                                .dbias = scores_view(dbias),
                                                .deterministic = deterministic || detail::modes().deterministic};
     detail::backend(dout).attention().backward(args(tensors), gradients);
-    tape.give(kQ, std::move(dq));
-    tape.give(kK, std::move(dk));
-    tape.give(kV, std::move(dv));
+    step.give(kQ, std::move(dq));
+    step.give(kK, std::move(dk));
+    step.give(kV, std::move(dv));
     if (dbias.defined()) dbias = dbias.to(bias.dtype());
-    tape.give(kBias, std::move(dbias));
+    step.give(kBias, std::move(dbias));
   }
 };
 
@@ -208,7 +208,7 @@ AttentionResult fused(const Tensor& q, const Tensor& k, const Tensor& v, const A
     detail::raw_add(result.lse, tensors[kLse], tensors[kShift]);
   }
   record("attention", inputs, give_lse ? std::vector{result.out, result.lse} : std::vector{result.out}, tensors,
-         [call, give_lse](Backward& tape) { call.backward(tape, give_lse); });
+         [call, give_lse](Backward& step) { call.backward(step, give_lse); });
   return result;
 }
 

@@ -46,10 +46,10 @@ detail::View channel_view(const Tensor& x) {
   return x.defined() ? detail::view_as(x, {x.size(0), x.size(1), x.shape().product(2, x.rank())}) : detail::View{};
 }
 
-void batch_norm_backward(Backward& tape, bool training, DType weight_dtype, DType bias_dtype) {
-  const Tensor& x = tape.saved(0);
-  const Tensor dy = detail::raw_contiguous(tape.grad());
-  Tensor dx = tape.needs(0) ? empty(x.shape(), x.options()) : Tensor{};
+void batch_norm_backward(Backward& step, bool training, DType weight_dtype, DType bias_dtype) {
+  const Tensor& x = step.saved(0);
+  const Tensor dy = detail::raw_contiguous(step.grad());
+  Tensor dx = step.needs(0) ? empty(x.shape(), x.options()) : Tensor{};
   const TensorOptions wide = detail::accumulator_options(x);
   const auto channel_sums = [&] {
     return x.numel() > 0 ? empty({x.size(1)}, wide) : detail::raw_full({x.size(1)}, 0, wide);
@@ -59,15 +59,15 @@ void batch_norm_backward(Backward& tape, bool training, DType weight_dtype, DTyp
     detail::backend(x).images().batch_norm({.x = channel_view(x),
                                             .dy = channel_view(dy),
                                             .out = channel_view(dx),
-                                            .weight = view(tape.saved(1)),
+                                            .weight = view(step.saved(1)),
                                             .dweight = view(dweight),
                                             .dbias = view(dbias),
-                                            .statistics = view(tape.saved(2)).as<double>(),
+                                            .statistics = view(step.saved(2)).as<double>(),
                                             .training = training});
   }
-  if (tape.needs(0)) tape.give(0, std::move(dx));
-  if (tape.needs(1)) tape.give(1, dweight.to(weight_dtype));
-  if (tape.needs(2)) tape.give(2, dbias.to(bias_dtype));
+  if (step.needs(0)) step.give(0, std::move(dx));
+  if (step.needs(1)) step.give(1, dweight.to(weight_dtype));
+  if (step.needs(2)) step.give(2, dbias.to(bias_dtype));
 }
 
 }  // namespace
@@ -101,7 +101,7 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   const auto dtype_of_or_f32 = [](const Tensor& values) { return values.defined() ? values.dtype() : f32; };
   record("batch_norm", {x, weight, bias}, {out}, {dense_x, wide_weight, statistics},
          [training = options.training, weight_dtype = dtype_of_or_f32(weight), bias_dtype = dtype_of_or_f32(bias)](
-             Backward& tape) { batch_norm_backward(tape, training, weight_dtype, bias_dtype); });
+             Backward& step) { batch_norm_backward(step, training, weight_dtype, bias_dtype); });
   return out;
 }
 

@@ -130,22 +130,22 @@ Tensor bias_gradient(const Tensor& dy) {
   return sum;
 }
 
-void convolution_backward(Backward& tape, const detail::Windows& windows) {
-  const Tensor& x = tape.saved(0);
-  const Tensor& weight = tape.saved(1);
-  const Tensor dy = detail::raw_contiguous(tape.grad());
+void convolution_backward(Backward& step, const detail::Windows& windows) {
+  const Tensor& x = step.saved(0);
+  const Tensor& weight = step.saved(1);
+  const Tensor dy = detail::raw_contiguous(step.grad());
   const auto rounded = [&](const Tensor& sum) {
     return sum.dtype() == x.dtype() ? sum : detail::raw_clone(sum, x.options());
   };
-  if (tape.needs(2)) tape.give(2, rounded(bias_gradient(dy)));
+  if (step.needs(2)) step.give(2, rounded(bias_gradient(dy)));
   if (x.numel() == 0 || weight.numel() == 0) {
-    tape.give(0, detail::raw_full(x.shape(), 0, x.options()));
-    tape.give(1, detail::raw_full(weight.shape(), 0, x.options()));
+    step.give(0, detail::raw_full(x.shape(), 0, x.options()));
+    step.give(1, detail::raw_full(weight.shape(), 0, x.options()));
     return;
   }
   const Convolution convolution(x, weight, windows);
-  if (tape.needs(0)) tape.give(0, convolution.input_gradient(dy));
-  if (tape.needs(1)) tape.give(1, rounded(convolution.weight_gradient(dy, weight.shape())));
+  if (step.needs(0)) step.give(0, convolution.input_gradient(dy));
+  if (step.needs(1)) step.give(1, rounded(convolution.weight_gradient(dy, weight.shape())));
 }
 
 void check_parameters(const Tensor& x, const Tensor& weight, const Tensor& bias, std::int64_t groups) {
@@ -187,7 +187,7 @@ Tensor convolve(std::string_view name, int axes, const Tensor& x, const Tensor& 
   }
   if (has_products) Convolution(dense_x, dense_weight, windows).forward(out, bias.defined());
   record(name, {x, weight, bias}, {out}, {dense_x, dense_weight},
-         [windows](Backward& tape) { convolution_backward(tape, windows); });
+         [windows](Backward& step) { convolution_backward(step, windows); });
   return out;
 }
 

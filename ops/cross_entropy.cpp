@@ -129,10 +129,10 @@ ChunkOutputs empty_gradients(const Tensor& x, const Tensor& weight, bool for_x, 
           .dweight = for_weight ? empty(weight.shape(), detail::accumulator_options(weight)) : Tensor{}};
 }
 
-void give_scaled(Backward& backward, std::size_t input, const Shape& shape, const TensorOptions& options,
+void give_scaled(Backward& step, std::size_t input, const Shape& shape, const TensorOptions& options,
                  const Tensor& values, const Tensor& factor) {
-  if (!backward.needs(input)) return;
-  detail::InputGradient gradient(backward, input, shape, options);
+  if (!step.needs(input)) return;
+  detail::InputGradient gradient(step, input, shape, options);
   if (values.defined()) row_kernels(values).scale(gradient.sink(), view(values), view(factor));
   else gradient.set_zero();
   gradient.deliver();
@@ -160,21 +160,21 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& target, const CrossEntr
   }
   const Tensor loss = reduced(losses, options.reduction);
 
-  record("cross_entropy", {logits}, {loss}, {logits, classes, factor, presumed}, [options](Backward& backward) {
-    const Tensor& x = backward.saved(0);
+  record("cross_entropy", {logits}, {loss}, {logits, classes, factor, presumed}, [options](Backward& step) {
+    const Tensor& x = step.saved(0);
     const Rows x_rows(x);
-    detail::CrossEntropyArgs args = arguments(x_rows, backward.saved(1), options);
-    Tensor dx = backward.take_saved(3);
+    detail::CrossEntropyArgs args = arguments(x_rows, step.saved(1), options);
+    Tensor dx = step.take_saved(3);
     args.presumed_unit = dx.defined();
     if (!dx.defined()) dx = empty_padded_like(x, x_rows);
     if (dx.numel() > 0) {
-      const Tensor upstream = per_row(backward.grad(), args.target.shape[0]);
+      const Tensor upstream = per_row(step.grad(), args.target.shape[0]);
       args.dlogits = Rows(dx);
-      args.factor = view(backward.saved(2));
+      args.factor = view(step.saved(2));
       args.upstream = view(upstream);
       row_kernels(x).cross_entropy(args);
     }
-    backward.give(0, std::move(dx));
+    step.give(0, std::move(dx));
   });
   return loss;
 }
@@ -203,20 +203,19 @@ Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor&
 
   const auto saved = separate ? std::vector{inputs, weights, classes} : std::vector{out.dx, out.dweight, late_factor};
   record("linear_cross_entropy", {x, weight}, {loss}, saved,
-         [options, rows, x_shape = x.shape(), weight_shape = weight.shape(), type = x.options()](Backward& backward) {
+         [options, rows, x_shape = x.shape(), weight_shape = weight.shape(), type = x.options()](Backward& step) {
            ChunkOutputs gradients;
-           Tensor scale = backward.grad();
+           Tensor scale = step.grad();
            if (options.reduction != Reduction::none) {
-             gradients = {.dx = backward.saved(0), .dweight = backward.saved(1)};
-             if (backward.saved(2).defined()) scale = scale * backward.saved(2);
+             gradients = {.dx = step.saved(0), .dweight = step.saved(1)};
+             if (step.saved(2).defined()) scale = scale * step.saved(2);
            } else if (rows > 0) {
-             gradients = empty_gradients(backward.saved(0), backward.saved(1), backward.needs(0), backward.needs(1));
-             run_in_chunks(backward.saved(0), backward.saved(1), backward.saved(2), {}, per_row(scale, rows), options,
-                           gradients);
+             gradients = empty_gradients(step.saved(0), step.saved(1), step.needs(0), step.needs(1));
+             run_in_chunks(step.saved(0), step.saved(1), step.saved(2), {}, per_row(scale, rows), options, gradients);
              scale = detail::raw_full({}, 1, scale.options());
            }
-           give_scaled(backward, 0, x_shape, type, gradients.dx, scale);
-           give_scaled(backward, 1, weight_shape, type, gradients.dweight, scale);
+           give_scaled(step, 0, x_shape, type, gradients.dx, scale);
+           give_scaled(step, 1, weight_shape, type, gradients.dweight, scale);
          });
   return loss;
 }

@@ -46,38 +46,35 @@ const Tensor& required(const Tensor& residual, std::string_view op) {
 
 enum Input : std::uint8_t { kX, kResidual, kWeight, kBias };
 
-void norm_backward(Backward& backward, const Norm& norm, bool adds, DType bias_dtype) {
-  const Tensor &x = backward.saved(0), &weight = backward.saved(1);
+void norm_backward(Backward& step, const Norm& norm, bool adds, DType bias_dtype) {
+  const Tensor &x = step.saved(0), &weight = step.saved(1);
   const Shape columns{x.shape()[-1]};
-  InputGradient dweight(backward, kWeight, columns, weight.defined() ? weight.options() : x.options());
-  InputGradient dbias(backward, kBias, columns, {bias_dtype, x.device()});
+  InputGradient dweight(step, kWeight, columns, weight.defined() ? weight.options() : x.options());
+  InputGradient dbias(step, kBias, columns, {bias_dtype, x.device()});
 
   // What comes down the residual branch is added in the same pass: the sum's gradient, or else x's so far.
-  Tensor dx = adds ? Tensor{} : backward.accumulator(kX);
+  Tensor dx = adds ? Tensor{} : step.accumulator(kX);
   const bool accumulates = dx.defined();
-  const Rows addend(adds && backward.has_grad(1) ? backward.grad(1) : dx);
-  if (!accumulates && (backward.needs(kX) || backward.needs(kResidual))) dx = empty(x.shape(), x.options());
+  const Rows addend(adds && step.has_grad(1) ? step.grad(1) : dx);
+  if (!accumulates && (step.needs(kX) || step.needs(kResidual))) dx = empty(x.shape(), x.options());
 
   if (x.numel() > 0) {
-    detail::row_kernels(x).norm_backward({.x = Rows(x),
-                                          .weight = view(weight),
-                                          .mean = view(backward.saved(2)),
-                                          .rstd = view(backward.saved(3)),
-                                          .centered = norm.centered,
-                                          .weight_offset = norm.weight_offset},
-                                         {.dy = Rows(backward.grad()),
-                                          .dx = Rows(dx),
-                                          .addend = addend,
-                                          .dweight = dweight.sink(),
-                                          .dbias = dbias.sink()});
+    detail::row_kernels(x).norm_backward(
+        {.x = Rows(x),
+         .weight = view(weight),
+         .mean = view(step.saved(2)),
+         .rstd = view(step.saved(3)),
+         .centered = norm.centered,
+         .weight_offset = norm.weight_offset},
+        {.dy = Rows(step.grad()), .dx = Rows(dx), .addend = addend, .dweight = dweight.sink(), .dbias = dbias.sink()});
   } else {
     dweight.set_zero();
     dbias.set_zero();
   }
   dweight.deliver();
   dbias.deliver();
-  backward.give(kResidual, dx);
-  if (!accumulates) backward.give(kX, std::move(dx));
+  step.give(kResidual, dx);
+  if (!accumulates) step.give(kX, std::move(dx));
 }
 
 AddNormResult twin(const Norm& norm, const Tensor& x, const Tensor& residual, const Tensor& weight,
@@ -127,7 +124,7 @@ AddNormResult fused(const Norm& norm, const Tensor& x, const Tensor& residual, c
   const DType bias_dtype = bias.defined() ? bias.dtype() : x.dtype();
   record(norm.name, {x, residual, weight, bias}, adds ? std::vector{y, sum} : std::vector{y},
          {adds ? sum : x, dense_weight, mean, rstd},
-         [norm, adds, bias_dtype](Backward& backward) { norm_backward(backward, norm, adds, bias_dtype); });
+         [norm, adds, bias_dtype](Backward& step) { norm_backward(step, norm, adds, bias_dtype); });
   return {y, sum};
 }
 

@@ -26,12 +26,12 @@ Tensor max_pool(std::string_view name, int axes, const Tensor& x, Size2d window,
   const Tensor winners = needs_grad(x) ? empty(out.shape(), {i32, x.device()}) : Tensor{};
   if (out.numel() > 0)
     detail::backend(x).images().max_pool(view(out), view(winners), view(detail::raw_contiguous(x)), windows);
-  record(name, {x}, {out}, {winners}, [windows, shape = x.shape()](Backward& tape) {
-    const Tensor dy = detail::raw_contiguous(tape.grad());
+  record(name, {x}, {out}, {winners}, [windows, shape = x.shape()](Backward& step) {
+    const Tensor dy = detail::raw_contiguous(step.grad());
     Tensor dx = empty(shape, dy.options());
     if (dx.numel() > 0)
-      detail::backend(dy).images().max_pool_backward(view(dx), view(dy), view(tape.saved(0)), windows);
-    tape.give(0, std::move(dx));
+      detail::backend(dy).images().max_pool_backward(view(dx), view(dy), view(step.saved(0)), windows);
+    step.give(0, std::move(dx));
   });
   return out;
 }
@@ -47,13 +47,13 @@ Tensor avg_pool(std::string_view name, int axes, const Tensor& x, Size2d window,
     const detail::View means = detail::view_as(out, {patch_shape[0], patch_shape[2]});
     detail::primitives(x).reduce(detail::ReduceOp::mean, means, view(patches), false);
   }
-  record(name, {x}, {out}, {}, [windows, patch_shape, shape = x.shape()](Backward& tape) {
-    const Tensor dy = tape.grad().reshape({patch_shape[0], 1, patch_shape[2]});
+  record(name, {x}, {out}, {}, [windows, patch_shape, shape = x.shape()](Backward& step) {
+    const Tensor dy = step.grad().reshape({patch_shape[0], 1, patch_shape[2]});
     const Tensor patches =
         (dy.to(detail::accumulator_dtype(dy.dtype())) / windows.taps()).expand(patch_shape).contiguous();
     Tensor dx = empty(shape, dy.options());
     if (dx.numel() > 0) detail::backend(dy).images().fold(view(dx), view(patches), windows);
-    tape.give(0, std::move(dx));
+    step.give(0, std::move(dx));
   });
   return out;
 }

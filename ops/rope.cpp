@@ -65,11 +65,11 @@ RopeResult rope(const Tensor& q, const Tensor& k, const RopeOptions& options) {
   RopeResult out = rotate(q, k, options.offsets, frequencies, args);
 
   args.inverse = true;
-  record("rope", {q, k}, {out.q, out.k}, {options.offsets, frequencies}, [args](Backward& backward) {
-    const auto upstream = [&](std::size_t i) { return backward.needs(i) ? backward.grad(i) : Tensor{}; };
-    RopeResult gradients = rotate(upstream(0), upstream(1), backward.saved(0), backward.saved(1), args);
-    backward.give(0, std::move(gradients.q));
-    backward.give(1, std::move(gradients.k));
+  record("rope", {q, k}, {out.q, out.k}, {options.offsets, frequencies}, [args](Backward& step) {
+    const auto upstream = [&](std::size_t i) { return step.needs(i) ? step.grad(i) : Tensor{}; };
+    RopeResult gradients = rotate(upstream(0), upstream(1), step.saved(0), step.saved(1), args);
+    step.give(0, std::move(gradients.q));
+    step.give(1, std::move(gradients.k));
   });
   return out;
 }

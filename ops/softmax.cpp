@@ -16,11 +16,11 @@ Tensor fused_softmax(const Tensor& x, int axis, bool log) {
   const Tensor y = empty(x.shape(), x.options());
   if (y.numel() > 0) detail::row_kernels(x).softmax(Rows(y), Rows(x), log);
 
-  record(log ? "log_softmax" : "softmax", {x}, {y}, {y}, [log](Backward& backward) {
-    const Tensor& output = backward.saved(0);
+  record(log ? "log_softmax" : "softmax", {x}, {y}, {y}, [log](Backward& step) {
+    const Tensor& output = step.saved(0);
     Tensor dx = empty(output.shape(), output.options());
-    if (dx.numel() > 0) detail::row_kernels(dx).softmax_backward(Rows(dx), Rows(backward.grad()), Rows(output), log);
-    backward.give(0, std::move(dx));
+    if (dx.numel() > 0) detail::row_kernels(dx).softmax_backward(Rows(dx), Rows(step.grad()), Rows(output), log);
+    step.give(0, std::move(dx));
   });
   return y;
 }

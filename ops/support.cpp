@@ -43,9 +43,9 @@ Tensor empty_in_order_of(const Tensor& x) {
   return detail::alias(result, shape, {shape.product(1, 4), shape[3], shape[1] * shape[3], 1}, 0);
 }
 
-InputGradient::InputGradient(Backward& backward, std::size_t input, const Shape& shape, const TensorOptions& options)
-    : backward_(backward), input_(input), tensor_(backward.accumulator(input)), accumulates_(tensor_.defined()) {
-  if (!accumulates_ && backward.needs(input)) tensor_ = empty(shape, options);
+InputGradient::InputGradient(Backward& step, std::size_t input, const Shape& shape, const TensorOptions& options)
+    : step_(step), input_(input), tensor_(step.accumulator(input)), accumulates_(tensor_.defined()) {
+  if (!accumulates_ && step.needs(input)) tensor_ = empty(shape, options);
 }
 
 void InputGradient::set_zero() const {
@@ -53,7 +53,7 @@ void InputGradient::set_zero() const {
 }
 
 void InputGradient::deliver() {
-  if (tensor_.defined() && !accumulates_) backward_.give(input_, std::move(tensor_));
+  if (tensor_.defined() && !accumulates_) step_.give(input_, std::move(tensor_));
 }
 
 }  // namespace retape::detail

@@ -30,7 +30,7 @@ void give_summed(Backward& step, std::size_t input, const Tensor& gradient, cons
 /// The place for an input's gradient: its accumulator if it has one, else a new tensor, or nothing if not needed.
 class InputGradient {
  public:
-  InputGradient(Backward& backward, std::size_t input, const Shape& shape, const TensorOptions& options);
+  InputGradient(Backward& step, std::size_t input, const Shape& shape, const TensorOptions& options);
 
   const Tensor& tensor() const { return tensor_; }
   bool accumulates() const { return accumulates_; }
@@ -41,7 +41,7 @@ class InputGradient {
   void deliver();
 
  private:
-  Backward& backward_;
+  Backward& step_;
   std::size_t input_;
   Tensor tensor_;
   bool accumulates_;
