@@ -46,6 +46,7 @@ class TileMath {
  public:
   virtual ~TileMath() = default;
 
+  /// Not gemm(): on tiles this small, oneDNN is the slower.
   virtual void multiply(const Product<T>& product) const = 0;
   /// out[i] = a[i] . b[i], over a padded width. A stride of 0 repeats a row.
   virtual void dots(T* out, Rows<T> a, Rows<T> b, std::int64_t count, std::int64_t width) const = 0;
