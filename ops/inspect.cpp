@@ -40,7 +40,8 @@ void nest(std::string& text, const std::string*& cell, const Shape& shape, const
     return;
   }
   const int depth = shape.rank() - axis - 1;
-  const std::string gap = depth == 0 ? ", " : "," + std::string(std::min(depth, 2), '\n') + std::string(axis + 1, ' ');
+  std::string gap = depth == 0 ? ", " : ",";
+  if (depth > 0) gap.append(std::min(depth, 2), '\n').append(axis + 1, ' ');
   text += '[';
   for (std::int64_t i = 0; i < shown[axis]; ++i) {
     if (i > 0) text += gap;
