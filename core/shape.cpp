@@ -17,6 +17,7 @@ Shape::Shape(std::span<const std::int64_t> sizes) : rank_(static_cast<int>(sizes
   std::copy(sizes.begin(), sizes.end(), sizes_.begin());
 }
 
+// As with unsqueeze, the new size lies at `axis` afterwards, so -1 appends.
 void Shape::insert(int axis, std::int64_t size) {
   if (axis < -rank_ - 1 || axis > rank_) detail::fail<ShapeError>("a new axis {} is out of range for {}", axis, *this);
   check_rank(rank_ + 1);

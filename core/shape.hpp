@@ -34,7 +34,7 @@ class Shape {
   constexpr std::int64_t numel() const { return product(0, rank_); }
 
   void push_back(std::int64_t size) { insert(rank_, size); }
-  void insert(int axis, std::int64_t size);  // so that it lies at `axis` afterwards: -1 appends
+  void insert(int axis, std::int64_t size);
   void erase(int axis);
 
   friend bool operator==(const Shape&, const Shape&) = default;
