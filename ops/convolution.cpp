@@ -1,15 +1,14 @@
 // A convolution is the product of its weight with the input's patches, which are built a few images at a time.
 
 #include <algorithm>
-#include <retape/autograd/record.hpp>
-#include <retape/core/check.hpp>
-#include <retape/core/raw.hpp>
+#include <retape/ops/support.hpp>
 #include <retape/ops/windows.hpp>
 #include <utility>
 
 namespace retape {
 namespace {
 
+using detail::accumulator_options;
 using detail::View;
 
 View transposed(View matrices) {
@@ -17,8 +16,6 @@ View transposed(View matrices) {
   std::swap(matrices.strides[1], matrices.strides[2]);
   return matrices;
 }
-
-TensorOptions wide_like(const Tensor& x) { return {detail::accumulator_dtype(x.dtype()), x.device()}; }
 
 /// One pass over contiguous tensors, none of them empty. Each group of each image is one matrix product.
 class Convolution {
@@ -30,7 +27,7 @@ class Convolution {
         groups_(x.size(1) / weight.size(1)),
         filters_(weight.size(0) / groups_),
         depth_(weight.numel() / weight.size(0)) {
-    const auto bytes = static_cast<std::int64_t>(size_of(wide_like(x).dtype)) *
+    const auto bytes = static_cast<std::int64_t>(size_of(accumulator_options(x).dtype)) *
                        (groups_ * depth_ * windows.outputs() + weight.numel());
     chunk_ = std::clamp<std::int64_t>(images().convolution_scratch_bytes() / bytes, 1, x.size(0));
     if (groups_ == 1) return;
@@ -51,7 +48,7 @@ class Convolution {
 
   Tensor input_gradient(const Tensor& dy) const {
     Tensor dx = empty(x_.shape(), x_.options());
-    const Tensor scratch = patch_scratch(wide_like(x_));
+    const Tensor scratch = patch_scratch(accumulator_options(x_));
     for_each_chunk([&](std::int64_t first, std::int64_t count) {
       gemm({.a = transposed(weights(count)), .b = results(dy, first, count), .c = patches(scratch, count)});
       images().fold(planes(dx, first, count), patches(scratch, count), windows_);
@@ -61,7 +58,7 @@ class Convolution {
 
   /// In the accumulator dtype.
   Tensor weight_gradient(const Tensor& dy, const Shape& shape) const {
-    Tensor sum = empty(shape, wide_like(x_));
+    Tensor sum = empty(shape, accumulator_options(x_));
     const Tensor scratch = patch_scratch(x_.options()), shares = empty({chunk_, sum.numel()}, sum.options());
     for_each_chunk([&](std::int64_t first, std::int64_t count) {
       gemm({.a = results(dy, first, count),
@@ -122,9 +119,9 @@ class Convolution {
 /// In the accumulator dtype.
 Tensor bias_gradient(const Tensor& dy) {
   const std::int64_t batch = dy.size(0), channels = dy.size(1), planes = batch * channels;
-  if (planes == 0) return detail::raw_full({channels}, 0, wide_like(dy));
-  const Tensor plane_sums = empty({planes, 1}, wide_like(dy));
-  Tensor sum = empty({channels}, wide_like(dy));
+  if (planes == 0) return detail::raw_full({channels}, 0, accumulator_options(dy));
+  const Tensor plane_sums = empty({planes, 1}, accumulator_options(dy));
+  Tensor sum = empty({channels}, accumulator_options(dy));
   detail::Primitives& primitives = detail::primitives(dy);
   primitives.reduce(detail::ReduceOp::sum, detail::view(plane_sums),
                     detail::view_as(dy, {planes, dy.numel() / planes, 1}), false);
@@ -133,22 +130,22 @@ Tensor bias_gradient(const Tensor& dy) {
   return sum;
 }
 
-void convolution_backward(Backward& tape, const detail::Windows& windows) {
-  const Tensor& x = tape.saved(0);
-  const Tensor& weight = tape.saved(1);
-  const Tensor dy = detail::raw_contiguous(tape.grad());
+void convolution_backward(Backward& step, const detail::Windows& windows) {
+  const Tensor& x = step.saved(0);
+  const Tensor& weight = step.saved(1);
+  const Tensor dy = detail::raw_contiguous(step.grad());
   const auto rounded = [&](const Tensor& sum) {
     return sum.dtype() == x.dtype() ? sum : detail::raw_clone(sum, x.options());
   };
-  if (tape.needs(2)) tape.give(2, rounded(bias_gradient(dy)));
+  if (step.needs(2)) step.give(2, rounded(bias_gradient(dy)));
   if (x.numel() == 0 || weight.numel() == 0) {
-    tape.give(0, detail::raw_full(x.shape(), 0, x.options()));
-    tape.give(1, detail::raw_full(weight.shape(), 0, x.options()));
+    step.give(0, detail::raw_full(x.shape(), 0, x.options()));
+    step.give(1, detail::raw_full(weight.shape(), 0, x.options()));
     return;
   }
   const Convolution convolution(x, weight, windows);
-  if (tape.needs(0)) tape.give(0, convolution.input_gradient(dy));
-  if (tape.needs(1)) tape.give(1, rounded(convolution.weight_gradient(dy, weight.shape())));
+  if (step.needs(0)) step.give(0, convolution.input_gradient(dy));
+  if (step.needs(1)) step.give(1, rounded(convolution.weight_gradient(dy, weight.shape())));
 }
 
 void check_parameters(const Tensor& x, const Tensor& weight, const Tensor& bias, std::int64_t groups) {
@@ -190,7 +187,7 @@ Tensor convolve(std::string_view name, int axes, const Tensor& x, const Tensor& 
   }
   if (has_products) Convolution(dense_x, dense_weight, windows).forward(out, bias.defined());
   record(name, {x, weight, bias}, {out}, {dense_x, dense_weight},
-         [windows](Backward& tape) { convolution_backward(tape, windows); });
+         [windows](Backward& step) { convolution_backward(step, windows); });
   return out;
 }
 

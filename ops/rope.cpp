@@ -38,20 +38,11 @@ void check(const Tensor& q, const Tensor& k, const RopeOptions& options) {
 
 Tensor with_unit_stride(const Tensor& x) { return x.defined() && x.strides()[3] != 1 ? detail::raw_contiguous(x) : x; }
 
-/// Heads split from a projection are stored inside positions. Keeping that order lets them be joined without a copy.
-Tensor empty_in_order_of(const Tensor& x) {
-  if (!x.defined()) return {};
-  const Shape& shape = x.shape();
-  Tensor out = empty(shape, x.options());
-  if (x.strides()[1] >= x.strides()[2]) return out;
-  return detail::alias(out, shape, {shape.product(1, 4), shape[3], shape[1] * shape[3], 1}, 0);
-}
-
 /// Either of q and k may be undefined.
 RopeResult rotate(const Tensor& q, const Tensor& k, const Tensor& offsets, const Tensor& frequencies,
                   detail::RopeArgs args) {
   const Tensor q_in = with_unit_stride(q), k_in = with_unit_stride(k);
-  RopeResult out{empty_in_order_of(q_in), empty_in_order_of(k_in)};
+  RopeResult out{detail::empty_in_order_of(q_in), detail::empty_in_order_of(k_in)};
   const auto has_elements = [](const Tensor& x) { return x.defined() && x.numel() > 0; };
   if (has_elements(q)) std::tie(args.q, args.q_out) = std::pair(view(q_in), view(out.q));
   if (has_elements(k)) std::tie(args.k, args.k_out) = std::pair(view(k_in), view(out.k));
@@ -74,11 +65,11 @@ RopeResult rope(const Tensor& q, const Tensor& k, const RopeOptions& options) {
   RopeResult out = rotate(q, k, options.offsets, frequencies, args);
 
   args.inverse = true;
-  record("rope", {q, k}, {out.q, out.k}, {options.offsets, frequencies}, [args](Backward& backward) {
-    const auto upstream = [&](std::size_t i) { return backward.needs(i) ? backward.grad(i) : Tensor{}; };
-    RopeResult gradients = rotate(upstream(0), upstream(1), backward.saved(0), backward.saved(1), args);
-    backward.give(0, std::move(gradients.q));
-    backward.give(1, std::move(gradients.k));
+  record("rope", {q, k}, {out.q, out.k}, {options.offsets, frequencies}, [args](Backward& step) {
+    const auto upstream = [&](std::size_t i) { return step.needs(i) ? step.grad(i) : Tensor{}; };
+    RopeResult gradients = rotate(upstream(0), upstream(1), step.saved(0), step.saved(1), args);
+    step.give(0, std::move(gradients.q));
+    step.give(1, std::move(gradients.k));
   });
   return out;
 }

@@ -90,10 +90,11 @@ Tensor sliced(std::string_view name, const Tensor& x, const Range& range) {
   Tensor y = range.of(x);
   record(name, {x}, {y}, {}, [range, shape = x.shape()](Backward& step) {
     if (step.grad().shape() == shape) return step.give(0, step.grad());
-    give_by_adding(step, 0, shape, step.grad().options(), [&](const Tensor& sum) {
-      const Tensor part = range.of(sum);
-      raw_add(part, part, step.grad());
-    });
+    if (!step.needs(0)) return;
+    InputGradient dx(step, 0, shape, step.grad().options());
+    dx.set_zero();
+    raw_add(range.of(dx.tensor()), range.of(dx.tensor()), step.grad());
+    dx.deliver();
   });
   return y;
 }
@@ -171,15 +172,14 @@ Tensor Tensor::squeeze(int axis) const {
   const OpScope scope("squeeze");
   if (size(axis) != 1) fail<ShapeError>("axis {} of {} has size {}, not 1", axis, shape(), size(axis));
   Shape result = shape();
-  result.erase(checked_axis(axis, shape()));
+  result.erase(axis);
   return reshaped("squeeze", *this, result);
 }
 
 Tensor Tensor::unsqueeze(int axis) const {
   const OpScope scope("unsqueeze");
-  if (axis < -rank() - 1 || axis > rank()) fail<ShapeError>("a new axis {} is out of range for {}", axis, shape());
   Shape result = shape();
-  result.insert(axis < 0 ? axis + rank() + 1 : axis, 1);
+  result.insert(axis, 1);
   return reshaped("unsqueeze", *this, result);
 }
 

@@ -75,6 +75,9 @@ TEST_CASE("gradients() leaves grad() alone", "[device]") {
   CHECK(close(found[1], {0, 0}));
   CHECK(!x.grad().defined());
   CHECK(!other.grad().defined());
+
+  const Tensor part = unused.slice(0, 0, 1), row = embedding(zeros({1}, {i64, device()}), other.unsqueeze(0));
+  CHECK(close(gradients({x * part * row}, {x})[0], {2}));
 }
 
 TEST_CASE("misuse of the tape is named", "[device]") {
@@ -147,6 +150,7 @@ TEST_CASE("deep graphs are walked and freed without recursion") {
     chain(100000, [](const Tensor& y) { return tanh(y); });
     chain(20000, [&](const Tensor& y) { return slice_scatter(x, y, 0, 0, 1); });
     chain(20000, [](const Tensor& y) { return recompute([](const Tensor& z) { return tanh(z); }, y); });
+    chain(20000, [](const Tensor& y) { return recompute([y](const Tensor& z) { return z * y; }, y); });
   });
   CHECK(device().memory().live_bytes == before);
   Tensor y;
@@ -199,4 +203,19 @@ TEST_CASE("recomputation reaches parameters behind a constant input, and notices
     parameter.detach().add_(1);
     CHECK_THAT(error_of<AutogradError>([&] { y.backward(); }), contains("modified in place"));
   }
+}
+
+TEST_CASE("recomputation refuses a function that writes to its input", "[device]") {
+  const Tensor weight = leaf({1}, {1});
+  const auto block = [&](const Tensor& in) { return in.mul_(0.5) * weight; };
+  CHECK_THAT(error_of<AutogradError>([&] { recompute(block, make({8}, {1})); }), contains("wrote to input 0 [1]"));
+}
+
+TEST_CASE("recomputation passes undefined tensors in and out", "[device]") {
+  const Tensor x = leaf({3}, {1});
+  const auto block = [](const std::vector<Tensor>& in) { return std::vector{in[0], in[1] * in[1]}; };
+  const std::vector<Tensor> outputs = recompute(block, {Tensor{}, x});
+  outputs[1].backward();
+  CHECK(!outputs[0].defined());
+  CHECK(close(x.grad(), {6}));
 }
