@@ -22,7 +22,8 @@ bool is_sound(const RowProblem& problem, const RowLimits& limits) {
          (whole_warps || (plan.team < limits.warp_size && std::has_single_bit<unsigned>(plan.team))) &&
          plan.shared_bytes() + kRowStaticShared <= limits.shared_bytes &&
          (plan.slices == 1 || (plan.teams == 1 && whole_warps)) && (!in_cluster || plan.team > limits.warp_size) &&
-         plan.stages >= 1 && (plan.exchange != Exchange::none) == (problem.reduces && plan.slices > 1) &&
+         (!plan.stages_one || (plan.slices == 1 && plan.teams == 1)) && plan.stages >= 1 &&
+         (plan.exchange != Exchange::none) == (problem.reduces && plan.slices > 1) &&
          (!in_cluster || (plan.slices <= limits.cluster && std::has_single_bit<unsigned>(plan.slices))) &&
          groups >= 1 && groups <= 65535 && (!problem.ragged || step >= problem.rows || step % problem.pack_size == 0);
 }
@@ -37,6 +38,13 @@ TEST_CASE("every row launch fits its device and covers its rows") {
       RowProblem{.pack_size = 4, .most_packs = 4, .inputs = 2, .reduces = true},
       RowProblem{
           .pack_size = 8, .most_packs = 2, .inputs = 3, .reduces = true, .keeps_columns = true, .sums_columns = true},
+      RowProblem{.pack_size = 4,
+                 .most_packs = 4,
+                 .inputs = 3,
+                 .reduces = true,
+                 .keeps_columns = true,
+                 .sums_columns = true,
+                 .may_stage_one = true},
       RowProblem{.pack_size = 8, .most_packs = 2, .inputs = 2});
   problem.ragged = GENERATE(false, true);
   for (const std::int64_t rows : {1, 7, 4097, (1 << 23) + 1}) {
@@ -53,4 +61,15 @@ TEST_CASE("a wide row stays on chip only where there are clusters") {
       .rows = 2048, .width = 131072, .pack_size = 8, .most_packs = 2, .inputs = 2, .reduces = true};
   CHECK(plan_rows(problem, {32, 132, 227 << 10, 16}).exchange == Exchange::cluster);
   CHECK(plan_rows(problem, {64, 304, 64 << 10, 1}).exchange == Exchange::publish);
+}
+
+TEST_CASE("8192 floats of two inputs stay on chip in 64 KiB of shared memory") {
+  const RowProblem problem{.rows = 2048,
+                           .width = 8192,
+                           .pack_size = 4,
+                           .most_packs = 4,
+                           .inputs = 2,
+                           .reduces = true,
+                           .may_stage_one = true};
+  CHECK(plan_rows(problem, {64, 304, 64 << 10, 1}).exchange == Exchange::none);
 }

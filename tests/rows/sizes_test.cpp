@@ -29,7 +29,6 @@ const std::vector<RowOp> kOps{
     {"rms_norm", OP(rms_norm(x[0], x[2], {.eps = 0.5}))},
     {"layer_norm", OP(layer_norm(x[0], x[2], x[3], {.eps = 0.5}))},
     {"add_layer_norm", OP(both(add_layer_norm(x[0], x[1], x[2], x[3], {.eps = 0.5})))},
-    {"cross_entropy", OP(cross_entropy(x[0], x[4], {.ignore_index = 1, .label_smoothing = 0.1}))},
     {"swiglu", OP(swiglu(x[0], x[1]))},
     {"bias_gelu", OP(bias_gelu(x[0], x[3], {.tanh = true}))},
 };
@@ -75,7 +74,14 @@ void check_ops(std::int64_t rows, std::int64_t width, DType dtype, std::int64_t 
   const Tensors inputs{values({rows, width}), values({rows, width}), values({width}), values({width}),
                        randint(0, width, {rows}, {.device = device()})};
   inputs[4].select(0, 0).fill_(width - 1);
-  for (const RowOp& op : kOps) {
+  // A mean over many rows has gradients below f16's range.
+  const Reduction reduction = dtype == f16 && rows > 1000 ? Reduction::sum : Reduction::mean;
+  std::vector<RowOp> ops = kOps;
+  ops.push_back({"cross_entropy", [=](const Tensors& x) -> Tensors {
+                   return {
+                       cross_entropy(x[0], x[4], {.ignore_index = 1, .label_smoothing = 0.1, .reduction = reduction})};
+                 }});
+  for (const RowOp& op : ops) {
     CAPTURE(op.name, rows, width, dtype, skip, after);
     check_against_twin(op.function, inputs);
   }
@@ -104,6 +110,12 @@ TEST_CASE("row ops are right when a block takes many rows", "[device]") {
   check_ops(1031, 40, bf16);
   check_ops(531, 43, f32);
   check_ops(67, 600, bf16);
+}
+
+TEST_CASE("row ops are right when a row fills a block", "[device]") {
+  check_ops(19, 8192, f32);
+  check_ops(3, 6000, f32);
+  check_ops(3, 16384, bf16);
 }
 
 TEST_CASE("row ops are right when a row spans several blocks", "[device]") {

@@ -40,11 +40,11 @@ struct NoLink {
   __device__ explicit NoLink(const RowPlan& /*plan*/) {}
 };
 
-template <class Kernel, bool kTidy, class Link>
-__global__ void RETAPE_LAUNCH_BOUNDS(kMaxRowBlock, kTidy ? Kernel::kBlocks : 1)
+template <class Kernel, Staging kStaging, class Link>
+__global__ void RETAPE_LAUNCH_BOUNDS(kMaxRowBlock, kStaging == Staging::masked ? 1 : Kernel::kBlocks)
     run_rows(const RETAPE_GRID_CONSTANT Kernel kernel, const RETAPE_GRID_CONSTANT RowPlan plan) {
-  Team<typename Kernel::Element, Kernel::kPacks, Kernel::kInputs, kTidy, Link> team(plan, kernel.inputs,
-                                                                                    kernel.anchor());
+  Team<typename Kernel::Element, Kernel::kPacks, Kernel::kInputs, kStaging, Link> team(plan, kernel.inputs,
+                                                                                       kernel.anchor());
   await_previous_kernel();
   kernel(team);
 }
@@ -54,7 +54,7 @@ using RowEntry = void (*)(Kernel, RowPlan);
 
 template <class Kernel, class Link>
 RowEntry<Kernel> row_entry(bool tidy) {
-  return tidy ? run_rows<Kernel, true, Link> : run_rows<Kernel, false, Link>;
+  return tidy ? run_rows<Kernel, Staging::tidy, Link> : run_rows<Kernel, Staging::masked, Link>;
 }
 /// The same for a Hopper cluster; defined in sm90/.
 template <class Kernel>
@@ -67,6 +67,10 @@ class RowLaunch {
  public:
   RowLaunch(const Kernel& kernel, const Shape& shape, bool sums_columns = false) {
     constexpr int kSize = kPackSize<typename Kernel::Element>;
+    // AMD's 64 KiB of shared memory cannot hold a full block's packs of two inputs.
+    constexpr bool kMayStageOne = !kNvidiaTiers && Kernel::kReduces && Kernel::kInputs > 1 && Kernel::kPacks == 4;
+    bool tidy = shape[1] % kSize == 0 && kernel.out.has_aligned_rows() && kernel.is_aligned_otherwise();
+    for (const auto& input : kernel.inputs) tidy = tidy && input.has_aligned_rows();
     const RowProblem problem{.rows = shape[0],
                              .width = shape[1],
                              .pack_size = kSize,
@@ -76,9 +80,8 @@ class RowLaunch {
                              .ragged = !kernel.anchor().has_aligned_rows(),
                              .reduces = Kernel::kReduces,
                              .keeps_columns = Kernel::kKeepsColumns,
-                             .sums_columns = sums_columns};
-    bool tidy = shape[1] % kSize == 0 && kernel.out.has_aligned_rows() && kernel.is_aligned_otherwise();
-    for (const auto& input : kernel.inputs) tidy = tidy && input.has_aligned_rows();
+                             .sums_columns = sums_columns,
+                             .may_stage_one = kMayStageOne && tidy};
     const Properties& device = properties();
     const int cluster = kNvidiaTiers && tier() == Tier::hopper ? kMaxCluster : 1;
     plan_ = plan_rows(problem, {device.warp_size, device.multiprocessors, device.shared_limit, cluster});
@@ -90,6 +93,9 @@ class RowLaunch {
         entry_ = cluster_entry<Kernel>(tidy);
         config_.cluster = plan_.slices;
       }
+    }
+    if constexpr (kMayStageOne) {
+      if (plan_.stages_one) entry_ = run_rows<Kernel, Staging::first_only, MemoryLink<typename Kernel::Summary>>;
     }
     config_.grid.y = plan_groups(problem, plan_, resident_blocks(entry_, config_));
   }

@@ -11,7 +11,9 @@ inline constexpr int kNarrowWidth = 1024;
 inline constexpr int kNarrowBlock = 128;
 
 template <class T, bool kCentered>
-bool is_narrow(const Norm<T, kCentered>& norm, std::int64_t width) {
+bool is_narrow(const Norm<T, kCentered>& norm, std::int64_t rows, std::int64_t width) {
+  // Over several waves, rows that leave half of a warp's registers idle keep too few bytes in flight.
+  if (width <= kNarrowWidth / 2 && rows > 16 * std::int64_t{properties().multiprocessors}) return false;
   const bool same_dtype = sizeof(T) == 4 || !(norm.gain.weight.wide || norm.bias.wide);
   return width <= kNarrowWidth && width % kPackSize<T> == 0 && same_dtype && norm.is_aligned_otherwise() &&
          norm.inputs[0].has_aligned_rows() && norm.inputs[1].has_aligned_rows() && norm.out.has_aligned_rows();

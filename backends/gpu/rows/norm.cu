@@ -1,4 +1,3 @@
-#include <cstdlib>
 #include <retape/backends/gpu/rows/kernels.hpp>
 #include <retape/backends/gpu/rows/narrow_norm.hpp>
 
@@ -18,11 +17,26 @@ void launch_norm(const View& y, const NormArgs& args, const View& residual, cons
   kernel.eps = static_cast<float>(args.eps);
   kernel.inverse_width = inverse_width(y);
   const std::int64_t blocks = ceil_div(y.shape[0], kNarrowBlock / properties().warp_size);
-  if (!is_narrow(kernel, y.shape[1]) || blocks > kMaxBlocks || std::getenv("NONARROW"))
-    return launch_rows(kernel, y.shape);
+  if (!is_narrow(kernel, y.shape[0], y.shape[1]) || blocks > kMaxBlocks) return launch_rows(kernel, y.shape);
   context().kernel = "rows-narrow";
   launch(narrow_norm_kernel<T, kCentered>, {.grid = blocks, .block = kNarrowBlock, .early = true}, kernel, y.shape[0],
          static_cast<int>(y.shape[1]));
+}
+
+template <class T, int kPacks>
+void launch_norm_backward(const NormArgs& args, const NormGradients& gradients) {
+  NormBackward<T, kPacks> kernel{
+      {{Matrix<T>(args.x), Matrix<T>(gradients.dy), Matrix<T>(gradients.addend)}, Matrix<T>(gradients.dx)}};
+  kernel.gain = Gain(args);
+  kernel.means = args.mean.as<float>();
+  kernel.rstds = args.rstd.as<float>();
+  kernel.inverse_width = inverse_width(args.x);
+  const RowLaunch run(kernel, args.x.shape, true);
+  const ColumnSums sums({gradients.dweight, gradients.dbias}, args.x.shape[1], run.groups());
+  kernel.dweight = sums.partials(0);
+  kernel.dbias = sums.partials(1);
+  run(kernel);
+  sums.finish();
 }
 
 }  // namespace
@@ -38,18 +52,12 @@ void GpuRowKernels::norm(const View& y, const NormArgs& args, const View& residu
 void GpuRowKernels::norm_backward(const NormArgs& args, const NormGradients& gradients) {
   dispatch_float(args.x.dtype, [&](auto zero) {
     using T = decltype(zero);
-    NormBackward<T> kernel{
-        {{Matrix<T>(args.x), Matrix<T>(gradients.dy), Matrix<T>(gradients.addend)}, Matrix<T>(gradients.dx)}};
-    kernel.gain = Gain(args);
-    kernel.means = args.mean.as<float>();
-    kernel.rstds = args.rstd.as<float>();
-    kernel.inverse_width = inverse_width(args.x);
-    const RowLaunch run(kernel, args.x.shape, true);
-    const ColumnSums sums({gradients.dweight, gradients.dbias}, args.x.shape[1], run.groups());
-    kernel.dweight = sums.partials(0);
-    kernel.dbias = sums.partials(1);
-    run(kernel);
-    sums.finish();
+    // Two packs are faster, but without clusters four keep twice the width on chip.
+    if constexpr (sizeof(T) == 4) {
+      if (tier() != Tier::hopper && args.x.shape[1] > 2 * kPackSize<T> * kMaxRowBlock)
+        return launch_norm_backward<T, 4>(args, gradients);
+    }
+    launch_norm_backward<T, 2>(args, gradients);
   });
 }
 

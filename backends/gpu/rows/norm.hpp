@@ -18,12 +18,12 @@ struct Moments {
   }
 };
 
-template <class Team>
-__device__ __forceinline__ Moments own_moments(const Team& team) {
-  const float pivot = team.first_held();
+template <class Team, class Row>
+__device__ __forceinline__ Moments own_moments(const Team& team, const Row& row) {
+  const float pivot = team.first_of(row[0]);
   float sum = 0, squares = 0;
   team.each_pack([&](int k) {
-    const auto x = team.read(0, k, pivot);
+    const auto x = team.padded(k, row[k].floats(), pivot);
     team.each([&](int i) {
       sum += x[i] - pivot;
       squares += (x[i] - pivot) * (x[i] - pivot);
@@ -72,26 +72,27 @@ struct Norm : RowKernel<T, 4, 2, std::conditional_t<kCentered, Moments, Total>> 
     gain.finish_loading(team, gains);
     team.widen(biases, bias);
 
-    // The weights fill the registers, so the row is read from shared memory twice.
-    for (; team.next(); team.refill()) {
+    while (team.next()) {
+      std::array<Pack<T>, 4> row{};
+      team.each_pack([&](int k) { row[k] = team.raw(0, k); });
       if (sum.data != nullptr) {
         team.each_pack([&](int k) {
-          const Pack<T> x = team.raw(0, k), residual = team.raw(1, k);
-          const Pack<T> total = Pack<T>::from(team.map([&](int i) { return x[i] + residual[i]; }));
-          team.keep(k, total);
-          team.write(sum, k, total);
+          const Pack<T> residual = team.raw(1, k);
+          row[k] = Pack<T>::from(team.map([&](int i) { return row[k][i] + residual[i]; }));
+          team.write(sum, k, row[k]);
         });
       }
+      team.refill();
       float mean = 0, squares = 0;
       if constexpr (kCentered) {
-        Moments moments = own_moments(team);
+        Moments moments = own_moments(team, row);
         if (!team.reduce(moments)) continue;
         mean = moments.mean;
         squares = moments.squares;
       } else {
         Total total{0};
         team.each_pack([&](int k) {
-          const auto x = team.read(0, k);
+          const auto x = team.padded(k, row[k].floats(), 0);
           team.each([&](int i) { total.value += x[i] * x[i]; });
         });
         if (!team.reduce(total)) continue;
@@ -99,7 +100,7 @@ struct Norm : RowKernel<T, 4, 2, std::conditional_t<kCentered, Moments, Total>> 
       }
       const float rstd = fast_rsqrt(squares * inverse_width + eps);
       team.each_pack([&](int k) {
-        const Pack<T> x = team.raw(0, k);
+        const Pack<T>& x = row[k];
         team.write(this->out, k, team.map([&](int i) {
           return kCentered ? (x[i] - mean) * rstd * gains[k][i] + biases[k][i] : x[i] * rstd * gains[k][i];
         }));
@@ -127,8 +128,8 @@ struct Projections {
 };
 
 /// Its inputs are x, dy and the optional addend.
-template <class T>
-struct NormBackward : RowKernel<T, 2, 3, Projections> {
+template <class T, int kPacksHeld = 2>
+struct NormBackward : RowKernel<T, kPacksHeld, 3, Projections> {
   static constexpr bool kKeepsColumns = true;
   Gain gain;
   const float *means, *rstds;  // RMSNorm has no means
@@ -144,7 +145,8 @@ struct NormBackward : RowKernel<T, 2, 3, Projections> {
     typename Team::Held gains = team.load(gain.weight), dweights{}, dbiases{};
     gain.finish_loading(team, gains);
 
-    for (; team.next(); team.refill()) {
+    const bool adds = this->inputs[2].data != nullptr;
+    while (team.next()) {
       const float mean = upcoming_mean, rstd = upcoming_rstd;
       upcoming_mean = team.upcoming(means);
       upcoming_rstd = team.upcoming(rstds);
@@ -161,14 +163,16 @@ struct NormBackward : RowKernel<T, 2, 3, Projections> {
           sums.along += u[k][i] * normed[k][i];
         });
       });
-      if (!team.reduce(sums) || this->out.data == nullptr) continue;
-
-      const float level = means != nullptr ? sums.level * inverse_width : 0, along = sums.along * inverse_width;
-      team.each_pack([&](int k) {
-        const Pack<T> addend = this->inputs[2].data != nullptr ? team.raw(2, k) : Pack<T>{};
-        team.write(this->out, k,
-                   team.map([&](int i) { return (u[k][i] - level - normed[k][i] * along) * rstd + addend[i]; }));
-      });
+      if (!adds) team.refill();
+      if (team.reduce(sums) && this->out.data != nullptr) {
+        const float level = means != nullptr ? sums.level * inverse_width : 0, along = sums.along * inverse_width;
+        team.each_pack([&](int k) {
+          const Pack<T> addend = adds ? team.raw(2, k) : Pack<T>{};
+          team.write(this->out, k,
+                     team.map([&](int i) { return (u[k][i] - level - normed[k][i] * along) * rstd + addend[i]; }));
+        });
+      }
+      if (adds) team.refill();
     }
     team.store_column_sums(dweight.own(), dweights);
     team.store_column_sums(dbias.own(), dbiases);

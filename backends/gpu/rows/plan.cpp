@@ -33,7 +33,10 @@ RowPlan plan_rows(const RowProblem& problem, const RowLimits& limits) {
   const std::int64_t needed = ceil_div(problem.width + (problem.ragged ? problem.pack_size - 1 : 0), problem.pack_size);
   const auto shared = static_cast<std::int64_t>(limits.shared_bytes - kRowStaticShared);
   const std::int64_t block_bytes = problem.keeps_columns ? shared : std::min(shared, kSharingBytes);
-  const std::int64_t thread_bytes = std::int64_t{16} * problem.most_packs * problem.inputs;
+  const bool stages_one = problem.may_stage_one && needed <= std::int64_t{kMaxRowBlock} * problem.most_packs &&
+                          16 * round_up(needed, warp * problem.most_packs) * problem.inputs > block_bytes;
+  const int staged = stages_one ? 1 : problem.inputs;
+  const std::int64_t thread_bytes = std::int64_t{16} * problem.most_packs * staged;
   const std::int64_t most_threads = std::min<std::int64_t>(kMaxRowBlock, block_bytes / thread_bytes / warp * warp);
 
   // A small problem is spread over more threads, each with less to do.
@@ -42,7 +45,7 @@ RowPlan plan_rows(const RowProblem& problem, const RowLimits& limits) {
       std::min<std::int64_t>(std::max(spread, ceil_div(needed, most_threads)), problem.most_packs);
   std::int64_t threads = ceil_div(needed, packs), slices = 1;
 
-  RowPlan plan{.rows = problem.rows, .width = problem.width, .inputs = problem.inputs};
+  RowPlan plan{.rows = problem.rows, .width = problem.width, .inputs = problem.inputs, .stages_one = stages_one};
   if (threads > most_threads) {
     slices = ceil_div(threads, costly ? most_threads : kSmallBlock);
     if (problem.reduces)
@@ -58,7 +61,7 @@ RowPlan plan_rows(const RowProblem& problem, const RowLimits& limits) {
   plan.teams = static_cast<int>(slices > 1 ? 1 : std::max<std::int64_t>(block / team, 1));
   plan.slices = static_cast<int>(slices);
   plan.packs = static_cast<int>(ceil_div(needed, team * slices));
-  plan.stage_packs = (problem.inputs - 1) * problem.most_packs + plan.packs;
+  plan.stage_packs = (staged - 1) * problem.most_packs + plan.packs;
   if (problem.keeps_columns && spread > packs) {
     const std::int64_t fitting = shared / static_cast<std::int64_t>(plan.shared_bytes());
     plan.stages = static_cast<int>(std::min<std::int64_t>(problem.sums_columns ? 2 : 3, fitting));

@@ -25,6 +25,7 @@ struct RowProblem {
   bool reduces = false;
   bool keeps_columns = false;  // threads hold weights, so few of them fit and they are costly to start
   bool sums_columns = false;
+  bool may_stage_one = false;  // the kernel can keep its other inputs out of shared memory
 };
 
 struct RowLimits {
@@ -50,7 +51,8 @@ struct RowPlan {
   int slices = 1;       // for each row
   int stage_packs = 0;  // for each thread
   int inputs = 0;
-  int stages = 1;  // rows that are fetched ahead into shared memory
+  int stages = 1;           // rows that are fetched ahead into shared memory
+  bool stages_one = false;  // only the first input is
   Exchange exchange = Exchange::none;
   void* published = nullptr;  // [rows, slices], for two launches
 

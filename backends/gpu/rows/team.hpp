@@ -61,8 +61,13 @@ struct MemoryLink {
   }
 };
 
-/// In a tidy launch, every row and vector is made of whole, aligned packs, and nothing needs masking.
-template <class T, int kPacks, int kInputs, bool kTidy, class Link>
+enum class Staging : std::uint8_t {
+  masked,
+  tidy,        // every row and vector is made of whole, aligned packs, and nothing needs masking
+  first_only,  // tidy too, but shared memory has room for one input; the others go straight to registers
+};
+
+template <class T, int kPacks, int kInputs, Staging kStaging, class Link>
 class Team {
  public:
   static constexpr int kSize = kPackSize<T>;
@@ -102,6 +107,10 @@ class Team {
     ++turn_;
     stage_ = stage_ + 1 == plan_.stages ? 0 : stage_ + 1;
     live_packs_ = has_row() ? packs_ : 0;
+    if constexpr (kStaged < kInputs) {
+      second_ = {};  // or the last row would keep its registers until here
+      if (plan_.inputs > 1) each_pack([&](int k) { second_[k] = load_pack<kSize>(&element(inputs_[1], k * span())); });
+    }
     if (plan_.stages == 1) await_copies<0>();
     else if (plan_.stages == 2) await_copies<1>();
     else await_copies<2>();
@@ -153,13 +162,16 @@ class Team {
     if (bits(k) == kWhole) return values;
     return map([&](int i) { return (bits(k) >> i & 1) != 0 ? values[i] : pad; });
   }
-  /// The first input's first element among those that this thread holds, or 0 if it holds none.
-  __device__ __forceinline__ float first_held() const {
-    return live_packs_ > 0 ? to_float(slot(stage_, 0, 0)[kTidy || column_ >= 0 ? 0 : -column_]) : 0;
+  /// The first element of this thread's first pack that lies inside the row.
+  __device__ __forceinline__ float first_of(const Pack<T>& pack) const {
+    float first = pack[0];
+    if constexpr (!kTidy) each([&](int i) { first = column_ + i == 0 ? pack[i] : first; });
+    return first;
   }
-  __device__ __forceinline__ Pack<T> raw(int input, int k) const { return load_pack<kSize>(slot(stage_, input, k)); }
-  /// Replaces the first input's pack, for the next time that it is read.
-  __device__ __forceinline__ void keep(int k, const Pack<T>& pack) const { store_pack(slot(stage_, 0, k), pack); }
+  __device__ __forceinline__ Pack<T> raw(int input, int k) const {
+    if (input < kStaged) return load_pack<kSize>(slot(stage_, input, k));
+    return input == 1 ? second_[k] : load_pack<kSize>(&element(inputs_[input], k * span()));
+  }
   __device__ __forceinline__ Values read(int input, int k, float pad = 0) const {
     return padded(k, raw(input, k).floats(), pad);
   }
@@ -235,6 +247,8 @@ class Team {
   }
 
  private:
+  static constexpr bool kTidy = kStaging != Staging::masked;
+  static constexpr int kStaged = kStaging == Staging::first_only ? 1 : kInputs;
   static constexpr unsigned kWhole = (1U << kSize) - 1;
 
   __device__ __forceinline__ static bool aligned(const void* pointer) {
@@ -266,7 +280,7 @@ class Team {
 
   __device__ __forceinline__ void fetch(std::int64_t row, int stage) const {
 #pragma unroll
-    for (int input = 0; input < kInputs; ++input) {
+    for (int input = 0; input < kStaged; ++input) {
       if (input >= plan_.inputs || row >= plan_.rows) break;
       const T* source = inputs_[input].data + row * inputs_[input].stride + column_;
       // An aligned pack that reaches over the row's end still lies inside the allocation.
@@ -326,6 +340,7 @@ class Team {
   int index_;                      // of the team within the block
   int slots_;                      // where its part of shared memory starts
   int turn_ = -1, stage_ = -1;
+  std::array<Pack<T>, kPacks> second_;  // the second input, unless it is staged
 };
 
 }  // namespace retape::detail::gpu

@@ -98,5 +98,6 @@ RETAPE_CLUSTER_ENTRIES(CrossEntropy);
 RETAPE_CLUSTER_ENTRIES(RMSNorm);
 RETAPE_CLUSTER_ENTRIES(LayerNorm);
 RETAPE_CLUSTER_ENTRIES(NormBackward);
+template RowEntry<NormBackward<float, 4>> cluster_entry<NormBackward<float, 4>>(bool);
 
 }  // namespace retape::detail::gpu
