@@ -89,7 +89,7 @@ class Plan {
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
       check(cublasLtMatmulPreferenceSetAttribute(&preference, name, &value, sizeof value));
     };
-    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{32} << 20);
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{24} << 20);
     // The other ways to split k round partial sums to 16 bits.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.b.alignment);
