@@ -2,16 +2,10 @@
 
 // How the tensor-core kernels cut attention into tiles, and which of those are visible.
 
-#include <cstdlib>
 #include <retape/backends/gpu/kernel.hpp>
 #include <retape/core/kernels/attention.hpp>
 
 namespace retape::detail::gpu {
-
-inline int knob(const char* name, int otherwise) {
-  const char* text = std::getenv(name);
-  return text ? std::atoi(text) : otherwise;
-}
 
 struct Range {
   int begin = 0, end = 0;

@@ -51,26 +51,21 @@ struct GroupProducts {
   }
 };
 
-template <int Groups, int Resident = 2>
-using Layout = sm80::Layout<float, 64, 1, 64, false, GroupProducts, Groups * kGroupWarps, Resident>;
+template <int Groups>
+using Layout = sm80::Layout<float, 64, 1, 64, false, GroupProducts, Groups * kGroupWarps>;
 
 }  // namespace
 
 void f32_attention_forward(const AttentionArgs& args) {
-  const auto run = [&]<class L>(L) {
-    sm80::launch_forward<L>({args, TileOrder(args, TileOrder::Side::queries, L::kRows), {}, true, bad_sequence_flag()});
-  };
-  if (knob("F32G", 2) == 2) run(Layout<2>{});
-  else run(Layout<1>{});
+  using L = Layout<2>;
+  sm80::launch_forward<L>({args, TileOrder(args, TileOrder::Side::queries, L::kRows), {}, true, bad_sequence_flag()});
 }
 
 void f32_attention_backward(const AttentionArgs& args, const AttentionGradients& gradients) {
   std::optional<Buffer> statistics;
   const sm80::BackwardParams params = sm80::backward_params(args, gradients, statistics);
-  if (knob("F32Q", 1) == 2) sm80::launch_query_gradients<Layout<2, 1>>(params);
-  else sm80::launch_query_gradients<Layout<1>>(params);
-  if (knob("F32K", 1) == 2) sm80::launch_key_gradients<Layout<2, 1>>(params);
-  else sm80::launch_key_gradients<Layout<1>>(params);
+  sm80::launch_query_gradients<Layout<1>>(params);
+  sm80::launch_key_gradients<Layout<1>>(params);
 }
 
 }  // namespace retape::detail::gpu::sm90
