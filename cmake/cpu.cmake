@@ -10,3 +10,5 @@ target_include_directories(retape SYSTEM PRIVATE ${RETAPE_DNNL_INCLUDE})
 target_link_libraries(retape PRIVATE OpenMP::OpenMP_CXX hwy::hwy ${RETAPE_DNNL_LIBRARY})
 # Vector code is compiled once for each target; AVX-512, AVX2 and the baseline are enough on x86.
 set_property(SOURCE ${cpu_sources} APPEND PROPERTY COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4)")
+# No vector crosses a function that is not inlined, so GCC's notes on how one would be passed are noise.
+set_property(SOURCE ${cpu_sources} APPEND PROPERTY COMPILE_OPTIONS -Wno-psabi)

@@ -1,5 +1,6 @@
 #include <pthread.h>
 
+#include <cmath>
 #include <retape/autograd/gradcheck.hpp>
 #include <retape/autograd/recompute.hpp>
 #include <retape/autograd/record.hpp>
