@@ -6,8 +6,34 @@
 #include <retape/ops/ops.hpp>
 
 namespace retape::nn {
+namespace {
 
 using detail::fail;
+using detail::View;
+
+/// A contiguous 16-bit tensor with each two elements as one i32.
+View in_pairs(const Tensor& x) {
+  Shape shape = x.shape();
+  shape[3] /= 2;
+  View pairs = detail::view_as(x, shape);
+  pairs.dtype = i32;
+  return pairs;
+}
+
+/// Unused slots hold zeros, so adding to them stores.
+void store(const Tensor& slots, const Tensor& added, const Tensor& positions) {
+  const auto scatter = [&](const View& to, const View& from) {
+    detail::primitives(slots).scatter_add(to, from, detail::view(positions.unsqueeze(1), from.shape), 2);
+  };
+  detail::mark_written(slots);
+  if (size_of(slots.dtype()) != 2 || slots.size(3) % 2 != 0) return scatter(detail::view(slots), detail::view(added));
+  // To add 16-bit numbers, a GPU would widen the whole cache and narrow it again, for every token.
+  const bool ready = added.is_contiguous() && added.state().offset % 2 == 0;
+  const Tensor source = ready ? added : detail::raw_clone(added, added.options());
+  scatter(in_pairs(slots), in_pairs(source));
+}
+
+}  // namespace
 
 KVCache::KVCache(const KVCacheOptions& options) {
   const detail::OpScope scope("KVCache");
@@ -44,12 +70,8 @@ KVCache::Entry KVCache::append(std::int64_t layer, const Tensor& k, const Tensor
   detail::check_alike("k", k, "v", v);
   detail::check_alike("k", k, "the cache", entry.keys);
 
-  // Unused slots hold zeros, so adding to them stores.
-  const detail::View index = detail::view(positions_.unsqueeze(1), shape);
-  for (const auto& [slots, added] : {std::pair{entry.keys, k}, {entry.values, v}}) {
-    detail::mark_written(slots);
-    detail::primitives(slots).scatter_add(detail::view(slots), detail::view(added), index, 2);
-  }
+  store(entry.keys, k, positions_);
+  store(entry.values, v, positions_);
   awaited_[layer] = false;
   return entry;
 }

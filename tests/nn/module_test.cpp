@@ -126,5 +126,20 @@ TEST_CASE("captured decoding through a KV cache equals attention over the whole 
   CHECK_THROWS_AS(decode(one, one, one).to_vector<float>(), IndexError);
 }
 
+TEST_CASE("a KV cache stores 16-bit values exactly, from any layout", "[device]") {
+  const DType dtype = GENERATE(f16, bf16);
+  const std::int64_t head_size = GENERATE(5, 6);
+  const Tensor k = randn({2, 3, 4, head_size}, {dtype, device()}), v = -k;
+  nn::KVCache cache(
+      {.batch_size = 2, .heads = 3, .capacity = 4, .head_size = head_size, .dtype = dtype, .device = device()});
+  nn::KVCache::Entry stored;
+  for (std::int64_t at = 0; at < 4; ++at) {
+    cache.advance(1);
+    stored = cache.append(0, k.slice(2, at, at + 1).clone(), rearranged(v.slice(2, at, at + 1), kArrangements[at]));
+  }
+  CHECK(identical(stored.keys, k));
+  CHECK(identical(stored.values, v));
+}
+
 }  // namespace
 }  // namespace retape::test
