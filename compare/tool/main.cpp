@@ -70,21 +70,24 @@ void declare(CLI::App& app, Arguments& arguments) {
                     ->allow_extra_args(false)
                     ->check(CLI::IsMember(tool::suite_names()))
                     ->excludes(shape);
-  auto* inputs = app.add_option("--inputs", arguments.inputs, "Use the tensors of this safetensors file")
-                     ->excludes(sweep)
-                     ->excludes(suite);
+  auto* inputs =
+      examples::add_path_option(app, "--inputs", arguments.inputs, "Use the tensors of this safetensors file")
+          ->excludes(sweep)
+          ->excludes(suite);
   auto* save =
-      app.add_option("--save", arguments.save, "Only run the fused op, and write its results there")->needs(inputs);
-  app.add_option("--json", arguments.json, "Write the rows as JSON")->excludes(save);
-  app.add_option("--report", arguments.report, "Write an HTML page with the table and charts")->excludes(save);
-  app.add_option("--chart", arguments.chart, "Write the chart of speed-ups as SVG")->excludes(save);
+      examples::add_path_option(app, "--save", arguments.save, "Only run the fused op, and write its results there")
+          ->needs(inputs);
+  examples::add_path_option(app, "--json", arguments.json, "Write the rows as JSON")->excludes(save);
+  examples::add_path_option(app, "--report", arguments.report, "Write an HTML page with the table and charts")
+      ->excludes(save);
+  examples::add_path_option(app, "--chart", arguments.chart, "Write the chart of speed-ups as SVG")->excludes(save);
   app.add_flag_callback("--no-naive", [&] { arguments.options.naive = false; }, "Leave out the naive variant");
   app.add_flag("--forward-only", request.forward_only, "Leave out the backward pass");
   app.add_option("--seconds", arguments.options.seconds, "Time spent on each row; 0.1 by default")
-      ->check(CLI::Range(0.0, 3600.0).description(""));
+      ->check(examples::between(0, 3600));
   app.add_option("--tier", arguments.tier, "The highest tier of GPU kernels: portable, mma or hopper");
   app.add_flag("--deterministic", arguments.deterministic, "Ask for the same bits on every run");
-  app.add_option("--seed", arguments.seed, "Seeds the inputs and dropout");
+  examples::add_seed_option(app, arguments.seed, "For the inputs and dropout");
   examples::add_device_option(app, arguments.device);
   declare_settings(app, request.settings);
 }

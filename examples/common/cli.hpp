@@ -3,6 +3,7 @@
 // The command line that all programs share. CLI11 compiles slowly, so only main.cpp includes this.
 
 #include <CLI/CLI.hpp>
+#include <cstdint>
 #include <exception>
 #include <functional>
 #include <string>
@@ -10,6 +11,27 @@
 #include "common/report.hpp"
 
 namespace examples {
+
+/// Unlike CLI::Range, this turns NaN down.
+inline CLI::Validator between(double low, double high) {
+  return {[=](const std::string& text) {
+            double value = 0;
+            const bool fits = CLI::detail::lexical_cast(text, value) && value >= low && value <= high;
+            return fits ? std::string() : fmt::format("'{}' is not a number from {:g} to {:g}", text, low, high);
+          },
+          ""};
+}
+
+/// Refuses an empty path, as from an unset shell variable, which would pass for leaving the option out.
+inline CLI::Option* add_path_option(CLI::App& app, const char* name, std::string& path, const char* description) {
+  return app.add_option(name, path, description)->type_name("PATH")->check([](const std::string& text) {
+    return std::string(text.empty() ? "the path is empty" : "");
+  });
+}
+
+inline void add_seed_option(CLI::App& app, std::uint64_t& seed, const char* description) {
+  app.add_option("--seed", seed, description)->check(between(0, 1e15))->capture_default_str();
+}
 
 /// Adds --device; pass what it reads to choose_device().
 inline void add_device_option(CLI::App& app, std::string& device) {

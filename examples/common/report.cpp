@@ -66,7 +66,7 @@ retape::Device choose_device(const std::string& name) {
 void check_writable(const fs::path& path) {
   if (path.empty()) return;
   if (fs::is_directory(path)) fail_to_write(path, EISDIR);
-  const fs::path target = fs::exists(path) ? path : fs::absolute(path).parent_path();
+  const fs::path target = fs::exists(path) ? path : fs::absolute(path).parent_path() / ".";
   if (access(target.c_str(), W_OK) != 0) fail_to_write(path, errno);
 }
 

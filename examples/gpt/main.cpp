@@ -3,28 +3,21 @@
 
 namespace {
 
-CLI::Validator between(double low, double high) {
-  return {[=](const std::string& text) {
-            double value = 0;
-            const bool fits = CLI::detail::lexical_cast(text, value) && value >= low && value <= high;
-            return fits ? std::string() : fmt::format("'{}' is not a number from {:g} to {:g}", text, low, high);
-          },
-          ""};
-}
+using examples::between;
 
 constexpr double kMost = 1e15;
 
 void add_train_options(CLI::App& app, gpt::TrainOptions& options) {
   const CLI::Validator positive = between(1, kMost), size = between(1, 1e9);
-  app.add_option("--text", options.text, "A text file or a folder of them; retape's own source by default");
+  examples::add_path_option(app, "--text", options.text,
+                            "A text file or a folder of them; retape's own source by default");
   app.add_option("--preset", options.preset, "The model and its recipe")
       ->check(CLI::IsMember({"tiny", "char", "gpt2"}))
       ->capture_default_str();
   app.add_option("--steps", options.steps, "The total, also when resuming; the preset's by default")->check(positive);
-  app.add_option("--max-seconds", options.max_seconds, "Stop early after this long")->check(between(0, kMost));
-  app.add_option("--seed", options.seed, "For weights, batches and dropout")
-      ->check(between(0, kMost))
-      ->capture_default_str();
+  CLI::Option* max_seconds =
+      app.add_option("--max-seconds", options.max_seconds, "Stop early after this long")->check(between(0, kMost));
+  examples::add_seed_option(app, options.seed, "For weights, batches and dropout");
   examples::add_device_option(app, options.device);
   app.add_option("--dtype", options.dtype, "f32 on the CPU and bf16 on a GPU by default")
       ->check(CLI::IsMember({"f32", "bf16", "f16"}));
@@ -39,23 +32,25 @@ void add_train_options(CLI::App& app, gpt::TrainOptions& options) {
   app.add_option("--eval-every", options.eval_every, "Steps between validations")
       ->check(positive)
       ->capture_default_str();
-  CLI::Option* out = app.add_option("--out", options.out, "A folder for the checkpoint, the log and the loss chart");
+  CLI::Option* out =
+      examples::add_path_option(app, "--out", options.out, "A folder for the checkpoint, the log and the loss chart");
   app.add_option("--save-every", options.save_every, "Steps between checkpoints")
       ->check(positive)
       ->capture_default_str()
       ->needs(out);
   CLI::Option* resume = app.add_flag("--resume", options.resume, "Go on from the checkpoint in --out")->needs(out);
   app.add_flag("--overwrite", options.overwrite, "Replace an earlier run in --out")->needs(out)->excludes(resume);
-  app.add_option("--json", options.json, "Write the results to this file");
-  app.add_option("--profile", options.profile,
-                 "Print where the last step's time goes, and write its Chrome trace here");
+  examples::add_path_option(app, "--json", options.json, "Write the results to this file");
+  examples::add_path_option(app, "--profile", options.profile,
+                            "Print where the last step's time goes, and write its Chrome trace here")
+      ->excludes(max_seconds);
   app.add_flag("--naive", options.naive, "Run the fused ops as their naive twins");
   app.add_flag("--no-capture", options.no_capture, "Launch each GPU kernel by itself, not as one graph");
   app.add_flag("--deterministic", options.deterministic, "Give the same bits on every run on a GPU too");
 }
 
 void add_sample_options(CLI::App& app, gpt::SampleOptions& options) {
-  app.add_option("--model", options.model, "The folder that `train --out` wrote")->required();
+  examples::add_path_option(app, "--model", options.model, "The folder that `train --out` wrote")->required();
   app.add_option("--prompt", options.prompt, "The text to continue");
   app.add_option("--tokens", options.tokens, "How many characters to add")
       ->check(between(0, kMost))
@@ -63,7 +58,7 @@ void add_sample_options(CLI::App& app, gpt::SampleOptions& options) {
   app.add_option("--temperature", options.temperature, "0 always takes the likeliest character")
       ->check(between(0, kMost))
       ->capture_default_str();
-  app.add_option("--seed", options.seed, "For the random choices")->check(between(0, kMost))->capture_default_str();
+  examples::add_seed_option(app, options.seed, "For the random choices");
   examples::add_device_option(app, options.device);
 }
 

@@ -26,7 +26,7 @@ struct GenerateOptions {
 
 struct FinetuneOptions {
   std::string text, out;
-  std::int64_t lora = 0, steps = 0, batch = 0, context = 0, eval_batches = 8;
+  std::int64_t lora = 0, steps = 0, batch_size = 0, context = 0, eval_batches = 8;
   double lr = 0;
   bool overwrite = false;
 };

@@ -38,8 +38,8 @@ void choose_defaults(FinetuneOptions& options, const LanguageModel& model, const
                     options.context, model.dimensions.context, text.held_out.numel()));
   }
   if (options.context == 0) options.context = std::min<std::int64_t>(gpu ? 256 : 128, longest);
-  if (options.batch == 0) options.batch = gpu ? 8 : 2;
-  const std::int64_t two_epochs = 2 * text.train.numel() / (options.batch * options.context);
+  if (options.batch_size == 0) options.batch_size = gpu ? 8 : 2;
+  const std::int64_t two_epochs = 2 * text.train.numel() / (options.batch_size * options.context);
   if (options.steps == 0) options.steps = std::clamp<std::int64_t>(two_epochs, 1, gpu ? 300 : 50);
   if (options.lr == 0) options.lr = options.lora > 0 ? 1e-3 : 1e-4;
 }
@@ -56,12 +56,12 @@ double held_out_loss(LanguageModel& model, const Tensor& tokens, const FinetuneO
   model.eval();
   const std::int64_t length = options.context + 1;
   const std::int64_t batches =
-      std::clamp<std::int64_t>(tokens.numel() / length / options.batch, 1, options.eval_batches);
+      std::clamp<std::int64_t>(tokens.numel() / length / options.batch_size, 1, options.eval_batches);
   double total = 0;
   for (std::int64_t batch = 0; batch < batches; ++batch) {
     std::vector<Tensor> windows;
-    for (std::int64_t i = batch * options.batch; i < (batch + 1) * options.batch; ++i) {
-      const std::int64_t start = i * (tokens.numel() - length) / (batches * options.batch);
+    for (std::int64_t i = batch * options.batch_size; i < (batch + 1) * options.batch_size; ++i) {
+      const std::int64_t start = i * (tokens.numel() - length) / (batches * options.batch_size);
       windows.push_back(tokens.slice(0, start, start + length));
     }
     total += loss_of(model, rt::stack(windows).to(model.options().device)).item<double>();
@@ -81,7 +81,8 @@ std::int64_t train(LanguageModel& model, const Tensor& tokens, const FinetuneOpt
   const nn::Schedule schedule{
       .warmup_steps = options.steps / 10, .decay_steps = options.steps, .min_lr = options.lr / 10};
   nn::AdamW optimizer(nn::decay_matrices_only(trainable), {.lr = options.lr, .max_grad_norm = 1, .schedule = schedule});
-  const nn::TokenWindows windows(tokens, {.batch_size = options.batch, .length = options.context + 1, .seed = seed});
+  const nn::TokenWindows windows(tokens,
+                                 {.batch_size = options.batch_size, .length = options.context + 1, .seed = seed});
   model.train();
   auto step = rt::capture(model.options().device, [&](const Tensor& batch) {
     optimizer.zero_grad();
@@ -124,7 +125,7 @@ void finetune(const CommonOptions& common, FinetuneOptions options) {
     model->requires_grad_(false);
     for (Projection* projection : model->projections()) projection->add_adapter(options.lora);
   }
-  examples::log("{} steps of {} x {} tokens from {}, on {}", options.steps, options.batch, options.context,
+  examples::log("{} steps of {} x {} tokens from {}, on {}", options.steps, options.batch_size, options.context,
                 text.train.numel(), device.description());
   const double before = held_out_loss(*model, text.held_out, options);
   check_finite(before, 0);
