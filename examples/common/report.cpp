@@ -70,9 +70,11 @@ void check_writable(const fs::path& path) {
   if (access(target.c_str(), W_OK) != 0) fail_to_write(path, errno);
 }
 
-void write_json(const fs::path& path, const nlohmann::json& value) {
-  if (!path.empty())
-    retape::io::write_file(path, value.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + '\n');
+void write_json(const fs::path& path, retape::Device device, nlohmann::json results) {
+  if (path.empty()) return;
+  results["device"] = retape::to_string(device);
+  results["hardware"] = device.description();
+  retape::io::write_file(path, results.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + '\n');
 }
 
 Progress::~Progress() { erase_progress(); }

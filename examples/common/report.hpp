@@ -31,8 +31,8 @@ retape::Device choose_device(const std::string& name);
 
 /// Throws if the file could not be written, so that a long run does not find out at its end. An empty path passes.
 void check_writable(const std::filesystem::path& path);
-/// Does nothing for an empty path.
-void write_json(const std::filesystem::path& path, const nlohmann::json& value);
+/// Writes the results, with "device" and "hardware" added. Does nothing for an empty path.
+void write_json(const std::filesystem::path& path, retape::Device device, nlohmann::json results);
 
 class Stopwatch {
  public:

@@ -64,18 +64,18 @@ class Trainer {
     const std::int64_t peak_bytes = device_.memory().peak_bytes;
     fmt::print("{} steps: validation loss {:.4f} (best {:.4f}){}, peak memory {} MiB\n", position_.step, val_loss,
                best_val_loss, times_.empty() ? "" : fmt::format(", {:.3f} ms a step", ms_per_step), peak_bytes >> 20);
-    examples::write_json(options_.json, {{"preset", options_.preset},
-                                         {"device", device_.description()},
-                                         {"dtype", rt::to_string(recipe_.dtype)},
-                                         {"steps", position_.step},
-                                         {"ranks", nn::ranks::count()},
-                                         {"val_loss", val_loss},
-                                         {"best_val_loss", best_val_loss},
-                                         {"ms_per_step", ms_per_step},
-                                         {"tokens_per_s", tokens_per_s(ms_per_step)},
-                                         {"peak_bytes", peak_bytes},
-                                         {"first_step_s", first_step_s_},
-                                         {"wall_s", since_start.seconds()}});
+    examples::write_json(options_.json, device_,
+                         {{"preset", options_.preset},
+                          {"dtype", rt::to_string(recipe_.dtype)},
+                          {"steps", position_.step},
+                          {"ranks", nn::ranks::count()},
+                          {"val_loss", val_loss},
+                          {"best_val_loss", best_val_loss},
+                          {"ms_per_step", ms_per_step},
+                          {"tokens_per_s", tokens_per_s(ms_per_step)},
+                          {"peak_bytes", peak_bytes},
+                          {"first_step_s", first_step_s_},
+                          {"wall_s", since_start.seconds()}});
   }
 
  private:

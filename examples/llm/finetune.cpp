@@ -138,7 +138,7 @@ void finetune(const CommonOptions& common, FinetuneOptions options) {
   folder.save(*model, options.out);
   fmt::print("held-out loss {:.4f} -> {:.4f} after {} steps; saved in {}\n", before, after, steps, options.out);
   if (after > before) examples::log("the held-out loss rose: try fewer --steps, a lower --lr or more text");
-  examples::write_json(common.json, {{"steps", steps}, {"val_loss_before", before}, {"val_loss", after}});
+  examples::write_json(common.json, device, {{"steps", steps}, {"val_loss_before", before}, {"val_loss", after}});
 }
 
 }  // namespace llm

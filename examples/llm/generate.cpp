@@ -144,11 +144,11 @@ void generate(const CommonOptions& common, const GenerateOptions& options) {
     }
   }
   if (options.tokens == 0) examples::log("the prompt has {} tokens", prompt_ids.size());
-  examples::write_json(common.json, {{"device", device.description()},
-                                     {"prompt_ids", prompt_ids},
-                                     {"ids", result.ids},
-                                     {"first_token_s", result.first_token_s},
-                                     {"tokens_per_s", result.tokens_per_s}});
+  examples::write_json(common.json, device,
+                       {{"prompt_ids", prompt_ids},
+                        {"ids", result.ids},
+                        {"first_token_s", result.first_token_s},
+                        {"tokens_per_s", result.tokens_per_s}});
 }
 
 }  // namespace llm

@@ -131,11 +131,9 @@ void train(const Options& options) {
   const double ms_per_step = 1000 * seconds / static_cast<double>(steps - untimed);
   fmt::print("{}: test accuracy {:.2f}% after {} steps, {:.3f} ms a step\n", options.model, 100 * test_accuracy, steps,
              ms_per_step);
-  examples::write_json(options.json, {{"model", options.model},
-                                      {"device", device.description()},
-                                      {"steps", steps},
-                                      {"test_accuracy", test_accuracy},
-                                      {"ms_per_step", ms_per_step}});
+  examples::write_json(
+      options.json, device,
+      {{"model", options.model}, {"steps", steps}, {"test_accuracy", test_accuracy}, {"ms_per_step", ms_per_step}});
 }
 
 }  // namespace vision
