@@ -2,13 +2,16 @@
 
 #include <retape/compare/markup.hpp>
 #include <retape/compare/wording.hpp>
+#include <retape/io/text.hpp>
 
 namespace retape::compare {
 
 std::string detail::escaped(std::string_view text) {
   constexpr std::string_view kSpecial = "<>&\"'";
   std::string safe;
-  for (const char c : text) {
+  io::Utf8Stream valid;  // one stray byte would make a whole SVG file unreadable
+  std::string characters = valid.push(text);
+  for (const char c : characters.append(valid.finish())) {
     if (kSpecial.find(c) != std::string_view::npos) safe += fmt::format("&#{};", static_cast<int>(c));
     else safe += static_cast<unsigned char>(c) < ' ' ? ' ' : c;  // XML forbids control characters
   }

@@ -149,6 +149,8 @@ TEST_CASE("names stay text in the page, the charts and the JSON") {
   }
   CHECK_THAT(compare::html(rows), contains("N in the shape 8,N") && contains("peak memory"));
   CHECK(nlohmann::json::parse(compare::json(rows))["rows"][0]["op"] == name);
+  rows[0].op = "caf\xE9 in Latin-1";
+  CHECK_THAT(compare::svg(rows), contains("caf\uFFFD in Latin-1"));
 }
 
 TEST_CASE("an incomplete case is refused") {
