@@ -1,5 +1,6 @@
 #include "output.hpp"
 
+#include <array>
 #include <cerrno>
 #include <fstream>
 #include <sstream>
@@ -15,6 +16,7 @@ namespace fs = std::filesystem;
 
 constexpr const char* kLogFile = "log.csv";
 constexpr const char* kChartFile = "loss.svg";
+constexpr std::array kRunFiles{kCheckpointFile, kLogFile, kChartFile};
 
 void check_same_run(const fs::path& checkpoint, const nn::Notes& identity) {
   const nn::Notes saved = nn::checkpoint_notes(checkpoint);
@@ -40,6 +42,13 @@ void read_log(const fs::path& path, const Action& action) {
 
 }  // namespace
 
+std::vector<fs::path> written_files(const TrainOptions& options) {
+  std::vector<fs::path> files{options.json, options.profile};
+  if (!options.out.empty())
+    for (const char* name : kRunFiles) files.push_back(fs::path(options.out) / name);
+  return files;
+}
+
 Output::Output(const TrainOptions& options, nn::Notes identity) : folder_(options.out), identity_(std::move(identity)) {
   if (options.resume) {
     if (!fs::exists(folder_ / kCheckpointFile))
@@ -48,7 +57,7 @@ Output::Output(const TrainOptions& options, nn::Notes identity) : folder_(option
   }
   if (!writes_) return;
   if (!options.resume && !options.overwrite) {
-    for (const char* name : {kCheckpointFile, kLogFile, kChartFile})
+    for (const char* name : kRunFiles)
       if (fs::exists(folder_ / name))
         throw rt::FileError(
             fmt::format("{} exists; pass --resume or --overwrite, or choose another --out", (folder_ / name).string()));

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <optional>
+#include <vector>
 
 #include "commands.hpp"
 #include "model.hpp"
@@ -24,6 +25,9 @@ struct Position {
   std::int64_t step = 0;  // also the number of the next batch
   double best_val_loss = INFINITY;
 };
+
+/// Every file that a run with these options writes.
+std::vector<std::filesystem::path> written_files(const TrainOptions& options);
 
 /// The folder of --out: a checkpoint, a CSV log and a loss chart. Only rank 0 writes, and without --out nobody.
 class Output {

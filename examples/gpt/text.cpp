@@ -10,11 +10,22 @@ extern "C" const char retape_own_sources[];
 namespace gpt {
 namespace {
 
+namespace fs = std::filesystem;
 namespace io = retape::io;
 
-std::string read_source(const std::string& path) {
+std::string read_source(const std::string& path, const Paths& outputs) {
   if (path.empty()) return retape_own_sources;
   io::Corpus corpus = io::read_corpus(path);
+  const auto is_output = [&](const fs::path& file) {
+    std::error_code absent;
+    return std::ranges::any_of(outputs, [&](const fs::path& output) { return fs::equivalent(file, output, absent); });
+  };
+  if (is_output(path)) throw retape::FileError(path + " is the text, and would be overwritten");
+  std::erase_if(corpus.skipped, is_output);
+  if (std::erase_if(corpus.files, is_output) > 0) {
+    corpus.text.clear();
+    for (const fs::path& file : corpus.files) corpus.text += io::read_corpus(file).text;
+  }
   if (!corpus.skipped.empty())
     examples::log("left out {} files that are not text, such as {}", corpus.skipped.size(), corpus.skipped[0].string());
   return std::move(corpus.text);
@@ -55,8 +66,8 @@ std::vector<std::int32_t> Vocabulary::encode(std::string_view text) const {
 
 std::string Vocabulary::decode(std::int64_t id) const { return io::encode_utf8(characters_.substr(id, 1)); }
 
-Text load_text(const std::string& path, std::int64_t context) {
-  const std::string text = read_source(path);
+Text load_text(const std::string& path, const Paths& outputs, std::int64_t context) {
+  const std::string text = read_source(path, outputs);
   const Vocabulary vocabulary(text);
   const retape::Tensor ids = retape::tensor(vocabulary.encode(text));
   const std::int64_t count = ids.numel(), split = count * 9 / 10, needed = ((context + 1) * 10 + 8) / 9;

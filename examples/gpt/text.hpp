@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <retape/core/tensor.hpp>
 #include <string>
 #include <string_view>
@@ -31,7 +32,10 @@ struct Text {
   std::string fingerprint;
 };
 
+using Paths = std::vector<std::filesystem::path>;
+
 /// Reads a file or a folder, or for an empty path retape's own source. Training must get a window beyond `context`.
-Text load_text(const std::string& path, std::int64_t context);
+/// The run's outputs are left out of a folder, or the text would have changed when the run resumes.
+Text load_text(const std::string& path, const Paths& outputs, std::int64_t context);
 
 }  // namespace gpt

@@ -218,7 +218,7 @@ void train(const TrainOptions& options) {
     throw rt::ValueError(
         fmt::format("a batch of {} does not divide evenly (ranks: {}, --accumulate: {}); choose another --batch-size",
                     recipe.batch_size, nn::ranks::count(), options.accumulate));
-  const Text text = load_text(options.text, recipe.model.context);
+  const Text text = load_text(options.text, written_files(options), recipe.model.context);
   recipe.model.vocab_size = std::max(recipe.model.vocab_size, text.vocabulary.size());
   nn::Notes identity = recipe.notes();
   identity.insert({{"text", text.fingerprint}, {"vocabulary", text.vocabulary.characters()}});

@@ -102,6 +102,11 @@ class Training(Case):
         self.refuse(self.command("", "short"), "short is too short")
         self.refuse(self.command("", "absent"), "absent")
         self.refuse(self.command("--json absent/result.json"), "absent/result.json")
+        self.refuse(self.command("--json short/result.json"), "cannot write short/result.json")
+        self.refuse(self.command("--json ./text"), "text is the text, and would be overwritten")
+        self.refuse(self.command("", ""), "--text: the path is empty", 2)
+        self.refuse([*self.command("--out"), ""], "--out: the path is empty", 2)
+        self.refuse(self.command("--profile trace.json --max-seconds 1"), "excludes", 2)
         self.refuse(self.command("--out text"), "cannot make the folder text")
         self.refuse(self.command("--out run --resume"), "there is no run/checkpoint")
         self.refuse(self.command("--accumulate 3"), "a batch of 2 does not divide")
@@ -119,6 +124,10 @@ class NothingLost(Case):
         self.train(f"{recipe} --steps 6 --out parts --resume --no-capture")
         self.assertTrue(self.read(f"whole/{CHECKPOINT}") == self.read(f"parts/{CHECKPOINT}"))
         self.assertEqual(self.train(f"{recipe} --steps 6 --out parts --resume")["steps"], 6)
+
+    def test_a_run_inside_its_text_folder_resumes(self) -> None:
+        self.train("--steps 1 --out run", ".")
+        self.assertEqual(self.train("--steps 2 --out run --resume", ".")["steps"], 2)
 
     def test_nothing_replaces_a_good_checkpoint(self) -> None:
         def fill_the_disk() -> None:
