@@ -14,7 +14,7 @@ using Ids = std::vector<std::int64_t>;
 /// Applies the temperature, then top-k, then top-p, as transformers does, and draws a token.
 std::int64_t pick(const std::vector<float>& logits, const Sampling& sampling) {
   const auto best = std::ranges::max_element(logits);
-  if (!std::isfinite(*best)) {
+  if (!std::isfinite(*best) || std::ranges::any_of(logits, [](float logit) { return std::isnan(logit); })) {
     throw rt::ValueError("the logits are not finite: the weights are damaged, or the model needs --dtype f32");
   }
   if (sampling.temperature == 0) return best - logits.begin();

@@ -42,18 +42,4 @@ Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const Pass& pas
   return rt::attention(q, seen.keys, seen.values, options).transpose(1, 2).flatten(2);
 }
 
-Tensor Residual::normed(const nn::LayerNorm& norm) {
-  if (!update.defined()) return norm(sum);
-  const rt::AddNormResult result = rt::add_layer_norm(update, sum, norm.weight, norm.bias, {.eps = norm.eps});
-  *this = {result.sum};
-  return result.normed;
-}
-
-Tensor Residual::normed(const nn::RMSNorm& norm) {
-  if (!update.defined()) return norm(sum);
-  const rt::AddNormResult result = rt::add_rms_norm(update, sum, norm.weight, {.eps = norm.eps});
-  *this = {result.sum};
-  return result.normed;
-}
-
 }  // namespace llm

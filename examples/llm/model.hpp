@@ -77,8 +77,13 @@ struct Residual {
   Tensor sum;
   Tensor update{};
 
-  Tensor normed(const nn::LayerNorm& norm);
-  Tensor normed(const nn::RMSNorm& norm);
+  template <class Norm>
+  Tensor normed(const Norm& norm) {
+    if (!update.defined()) return norm(sum);
+    const rt::AddNormResult result = norm(update, sum);
+    *this = {result.sum};
+    return result.normed;
+  }
 };
 
 }  // namespace llm

@@ -10,6 +10,8 @@ if(Python3_FOUND)
   add_test(NAME gpt.program COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_LIST_DIR}/program.py)
   set_tests_properties(gpt.program PROPERTIES LABELS cpu
                        ENVIRONMENT "RETAPE_GPT=$<TARGET_FILE:retape-gpt>;RETAPE_LAUNCHER=${RETAPE_TEST_LAUNCHER}")
+  add_test(NAME llm.program COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_LIST_DIR}/llm.py)
+  set_tests_properties(llm.program PROPERTIES LABELS cpu ENVIRONMENT RETAPE_LLM=$<TARGET_FILE:retape-llm>)
 endif()
 
 if(RETAPE_REFERENCE_PYTHON)
