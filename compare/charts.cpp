@@ -79,7 +79,8 @@ std::string size_chart(const std::vector<Row>& rows, int axis, bool memory) {
   const LogAxis x{size(rows.front()), size(rows.back()), 90, 510};
   const LogAxis y{std::pow(base, lowest), std::pow(base, highest), 280, 64};
 
-  Canvas canvas(540, 330, fmt::format("{}: {}", title(rows[0], false), memory ? "peak memory" : "time"));
+  const std::string label = fmt::format("{}: {}", title(rows[0], false), memory ? "peak memory" : "time");
+  Canvas canvas(std::max(540.0, 20 + 9 * static_cast<double>(label.size())), 330, label);
   for (int power = lowest; power <= highest; ++power) {
     const double tick = std::pow(base, power);
     canvas.line(x.from - 10, y(tick), x.to + 10, y(tick), kGrid);
@@ -153,6 +154,8 @@ std::string svg(const std::vector<Row>& rows) {
   canvas.text(left + 20, 42, "forward");
   canvas.line(left + 90, 42, left + 104, 42, kBlue, 12);
   canvas.text(left + 110, 42, "forward and backward");
+  canvas.line(left + 270, 42, left + 290, 42, kInk, 1.5);
+  canvas.text(left + 296, 42, "range between quartiles");
   double y = kTop - kPitch;
   for (const Row& row : bars) {
     const Spread& speedup = *row.speedup;
@@ -164,7 +167,7 @@ std::string svg(const std::vector<Row>& rows) {
     canvas.text(x(std::max(speedup.high, 1.0)) + 6, y,
                 fmt::format("{}× {}", figure(speedup.median), word == "faster" ? "" : word));
   }
-  canvas.line(x(1), kTop - 4, x(1), height - 4, kOrange, 1.5, true);
+  canvas.line(x(1), kTop - 4, x(1), height - 6, kOrange, 1.5, true);
   canvas.text(x(1), height + 6, "naive", "middle");
   return canvas.finish();
 }
