@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <charconv>
 
 namespace gpt {
@@ -35,7 +36,9 @@ nn::AdamWOptions Recipe::optimizer() const {
           .beta2 = beta2,
           .weight_decay = 0.1,
           .max_grad_norm = 1,
-          .schedule = {.warmup_steps = 100, .decay_steps = decay_steps, .min_lr = lr / 10},
+          .schedule = {.warmup_steps = std::min<std::int64_t>(100, decay_steps / 10),
+                       .decay_steps = decay_steps,
+                       .min_lr = lr / 10},
           .loss_scale = dtype == rt::f16 ? 65536.0 : 0.0};
 }
 
