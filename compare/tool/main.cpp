@@ -1,6 +1,5 @@
 // retape-compare: checks each fused op against float64, then times it beside its naive twin.
 
-#include <filesystem>
 #include <iostream>
 #include <retape/core/measure.hpp>
 
@@ -92,21 +91,6 @@ void declare(CLI::App& app, Arguments& arguments) {
   declare_settings(app, request.settings);
 }
 
-/// Fails before the work instead of after it, and before one file could replace another.
-void check_outputs(const Arguments& arguments) {
-  std::vector<std::filesystem::path> taken;
-  if (!arguments.inputs.empty())
-    taken.push_back(std::filesystem::weakly_canonical(std::filesystem::absolute(arguments.inputs)));
-  for (const std::string& path : {arguments.save, arguments.json, arguments.report, arguments.chart}) {
-    if (path.empty()) continue;
-    examples::check_writable(path);
-    if (std::filesystem::is_other(path)) continue;  // a device or a pipe
-    const auto file = std::filesystem::weakly_canonical(std::filesystem::absolute(path));
-    if (std::ranges::count(taken, file) > 0) throw rt::FileError(path + " is named twice, and would be overwritten");
-    taken.push_back(file);
-  }
-}
-
 /// Prints each case as it finishes. One that fails does not stop the others.
 int compare_all(const Arguments& arguments, rt::Device device) {
   std::vector<Row> all;
@@ -150,7 +134,8 @@ int main(int argc, char** argv) {
         app.parse(argc, argv);
         if (!arguments.inputs.empty() && arguments.request.shapes.size() > 1)
           throw rt::ValueError("--inputs has only one shape");
-        check_outputs(arguments);
+        examples::check_outputs({arguments.save, arguments.json, arguments.report, arguments.chart},
+                                {arguments.inputs});
         const rt::Device device = examples::choose_device(arguments.device);
         const rt::KernelLimit limit(arguments.tier);
         const rt::Deterministic deterministic(arguments.deterministic);

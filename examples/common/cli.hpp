@@ -12,9 +12,11 @@
 
 namespace examples {
 
-/// Unlike CLI::Range, this turns NaN down.
+/// Unlike CLI::Range, this turns down NaN, and 010, which CLI11 would read as 8.
 inline CLI::Validator between(double low, double high) {
   return {[=](const std::string& text) {
+            if (text.size() > 1 && text[0] == '0' && text[1] >= '0' && text[1] <= '9')
+              return fmt::format("write '{}' without its leading zero", text);
             double value = 0;
             const bool fits = CLI::detail::lexical_cast(text, value) && value >= low && value <= high;
             return fits ? std::string() : fmt::format("'{}' is not a number from {:g} to {:g}", text, low, high);
@@ -46,7 +48,9 @@ inline int run(const char* name, const char* description, const std::function<in
     CLI::App app(description, name);
     app.set_version_flag("--version", RETAPE_VERSION);
     try {
-      return program(app);
+      const int status = program(app);
+      flush_stdout();
+      return status;
     } catch (const CLI::Success& request) {
       return app.exit(request);
     } catch (const CLI::ParseError& error) {

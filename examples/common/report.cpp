@@ -9,6 +9,7 @@
 #include <atomic>
 #include <cerrno>
 #include <csignal>
+#include <cstdio>
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <retape/core/error.hpp>
@@ -39,6 +40,12 @@ void note_interrupt(int signal) {
   throw retape::FileError(fmt::format("cannot write {}: {}", path.string(), std::generic_category().message(cause)));
 }
 
+void check_writable(const fs::path& path) {
+  if (fs::is_directory(path)) fail_to_write(path, EISDIR);
+  const fs::path target = fs::exists(path) ? path : fs::absolute(path).parent_path() / ".";
+  if (access(target.c_str(), W_OK) != 0) fail_to_write(path, errno);
+}
+
 }  // namespace
 
 void start_logging() {
@@ -63,11 +70,30 @@ retape::Device choose_device(const std::string& name) {
   return name.empty() ? retape::Device::best() : retape::Device::parse(name);
 }
 
-void check_writable(const fs::path& path) {
-  if (path.empty()) return;
-  if (fs::is_directory(path)) fail_to_write(path, EISDIR);
-  const fs::path target = fs::exists(path) ? path : fs::absolute(path).parent_path() / ".";
-  if (access(target.c_str(), W_OK) != 0) fail_to_write(path, errno);
+void check_outputs(const Paths& outputs, const Paths& kept) {
+  const auto resolved = [](const fs::path& path) { return fs::weakly_canonical(fs::absolute(path)); };
+  Paths taken;
+  for (const fs::path& path : kept)
+    if (!path.empty() && !fs::is_other(path)) taken.push_back(resolved(path));
+  for (const fs::path& path : outputs) {
+    if (path.empty()) continue;
+    check_writable(path);
+    if (fs::is_other(path)) continue;  // a device or a pipe
+    if (std::ranges::count(taken, resolved(path)) > 0)
+      throw retape::FileError(path.string() + " has another use in this command, and would be overwritten");
+    taken.push_back(resolved(path));
+  }
+}
+
+void make_folder(const fs::path& path) {
+  std::error_code error;
+  fs::create_directories(path, error);
+  if (error) throw retape::FileError(fmt::format("cannot make the folder {}: {}", path.string(), error.message()));
+}
+
+void flush_stdout() {
+  if (!std::cout.flush() || std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
+    throw retape::FileError("cannot write to the standard output");
 }
 
 void write_json(const fs::path& path, retape::Device device, nlohmann::json results) {

@@ -12,6 +12,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 namespace examples {
 
@@ -29,8 +30,14 @@ void print_error(std::string_view program, std::string_view message) noexcept;
 /// The device that --device names, or the best one if it is empty.
 retape::Device choose_device(const std::string& name);
 
-/// Throws if the file could not be written, so that a long run does not find out at its end. An empty path passes.
-void check_writable(const std::filesystem::path& path);
+using Paths = std::vector<std::filesystem::path>;
+
+/// Throws if an output could not be written, or would replace another one or a file of `kept`, so that a long run does
+/// not find out at its end. Empty paths pass.
+void check_outputs(const Paths& outputs, const Paths& kept = {});
+void make_folder(const std::filesystem::path& path);
+/// Throws if any of what was printed has been lost, as on a full disk.
+void flush_stdout();
 /// Writes the results, with "device" and "hardware" added. Does nothing for an empty path.
 void write_json(const std::filesystem::path& path, retape::Device device, nlohmann::json results);
 

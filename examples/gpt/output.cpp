@@ -1,6 +1,5 @@
 #include "output.hpp"
 
-#include <array>
 #include <cerrno>
 #include <fstream>
 #include <sstream>
@@ -16,7 +15,6 @@ namespace fs = std::filesystem;
 
 constexpr const char* kLogFile = "log.csv";
 constexpr const char* kChartFile = "loss.svg";
-constexpr std::array kRunFiles{kCheckpointFile, kLogFile, kChartFile};
 
 void check_same_run(const fs::path& checkpoint, const nn::Notes& identity) {
   const nn::Notes saved = nn::checkpoint_notes(checkpoint);
@@ -42,11 +40,9 @@ void read_log(const fs::path& path, const Action& action) {
 
 }  // namespace
 
-std::vector<fs::path> written_files(const TrainOptions& options) {
-  std::vector<fs::path> files{options.json, options.profile};
-  if (!options.out.empty())
-    for (const char* name : kRunFiles) files.push_back(fs::path(options.out) / name);
-  return files;
+examples::Paths run_files(const fs::path& folder) {
+  if (folder.empty()) return {};
+  return {folder / kCheckpointFile, folder / kLogFile, folder / kChartFile};
 }
 
 Output::Output(const TrainOptions& options, nn::Notes identity) : folder_(options.out), identity_(std::move(identity)) {
@@ -57,14 +53,11 @@ Output::Output(const TrainOptions& options, nn::Notes identity) : folder_(option
   }
   if (!writes_) return;
   if (!options.resume && !options.overwrite) {
-    for (const char* name : kRunFiles)
-      if (fs::exists(folder_ / name))
-        throw rt::FileError(
-            fmt::format("{} exists; pass --resume or --overwrite, or choose another --out", (folder_ / name).string()));
+    for (const fs::path& file : run_files(folder_))
+      if (fs::exists(file))
+        throw rt::FileError(file.string() + " exists; pass --resume or --overwrite, or choose another --out");
   }
-  std::error_code error;
-  fs::create_directories(folder_, error);
-  if (error) throw rt::FileError(fmt::format("cannot make the folder {}: {}", folder_.string(), error.message()));
+  examples::make_folder(folder_);
 }
 
 Position Output::resume(Model& model, nn::Optimizer& optimizer) const {

@@ -2,9 +2,9 @@
 
 #include <filesystem>
 #include <optional>
-#include <vector>
 
 #include "commands.hpp"
+#include "common/report.hpp"
 #include "model.hpp"
 
 namespace gpt {
@@ -26,8 +26,8 @@ struct Position {
   double best_val_loss = INFINITY;
 };
 
-/// Every file that a run with these options writes.
-std::vector<std::filesystem::path> written_files(const TrainOptions& options);
+/// The files that a run keeps in its folder; none without a folder.
+examples::Paths run_files(const std::filesystem::path& folder);
 
 /// The folder of --out: a checkpoint, a CSV log and a loss chart. Only rank 0 writes, and without --out nobody.
 class Output {

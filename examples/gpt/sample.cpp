@@ -39,8 +39,7 @@ void sample(const SampleOptions& options) {
     ids.push_back(choose(logits.to(rt::Device::cpu()).flatten().slice(0, 0, vocabulary.size()), options.temperature));
     std::cout << vocabulary.decode(ids.back()) << std::flush;
   }
-  std::cout << '\n' << std::flush;
-  if (!std::cout) throw rt::FileError("cannot write the sample");
+  std::cout << '\n';
 }
 
 }  // namespace gpt

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <retape/io/text.hpp>
 
-#include "common/report.hpp"
-
 extern "C" const char retape_own_sources[];
 
 namespace gpt {
@@ -13,7 +11,7 @@ namespace {
 namespace fs = std::filesystem;
 namespace io = retape::io;
 
-std::string read_source(const std::string& path, const Paths& outputs) {
+std::string read_source(const std::string& path, const examples::Paths& outputs) {
   if (path.empty()) return retape_own_sources;
   io::Corpus corpus = io::read_corpus(path);
   const auto is_output = [&](const fs::path& file) {
@@ -66,7 +64,7 @@ std::vector<std::int32_t> Vocabulary::encode(std::string_view text) const {
 
 std::string Vocabulary::decode(std::int64_t id) const { return io::encode_utf8(characters_.substr(id, 1)); }
 
-Text load_text(const std::string& path, const Paths& outputs, std::int64_t context) {
+Text load_text(const std::string& path, const examples::Paths& outputs, std::int64_t context) {
   const std::string text = read_source(path, outputs);
   const Vocabulary vocabulary(text);
   const retape::Tensor ids = retape::tensor(vocabulary.encode(text));

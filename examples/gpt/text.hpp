@@ -1,11 +1,12 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <retape/core/tensor.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "common/report.hpp"
 
 namespace gpt {
 
@@ -32,10 +33,8 @@ struct Text {
   std::string fingerprint;
 };
 
-using Paths = std::vector<std::filesystem::path>;
-
 /// Reads a file or a folder, or for an empty path retape's own source. Training must get a window beyond `context`.
 /// The run's outputs are left out of a folder, or the text would have changed when the run resumes.
-Text load_text(const std::string& path, const Paths& outputs, std::int64_t context);
+Text load_text(const std::string& path, const examples::Paths& outputs, std::int64_t context);
 
 }  // namespace gpt

@@ -218,13 +218,14 @@ void train(const TrainOptions& options) {
     throw rt::ValueError(
         fmt::format("a batch of {} does not divide evenly (ranks: {}, --accumulate: {}); choose another --batch-size",
                     recipe.batch_size, nn::ranks::count(), options.accumulate));
-  const Text text = load_text(options.text, written_files(options), recipe.model.context);
+  examples::Paths outputs = run_files(options.out);
+  outputs.insert(outputs.end(), {options.json, options.profile});
+  const Text text = load_text(options.text, outputs, recipe.model.context);
   recipe.model.vocab_size = std::max(recipe.model.vocab_size, text.vocabulary.size());
   nn::Notes identity = recipe.notes();
   identity.insert({{"text", text.fingerprint}, {"vocabulary", text.vocabulary.characters()}});
   const Output output(options, identity);
-  if (nn::ranks::index() == 0)
-    for (const std::string& path : {options.json, options.profile}) examples::check_writable(path);
+  if (nn::ranks::index() == 0) examples::check_outputs({options.json, options.profile}, run_files(options.out));
 
   const rt::NaiveOps naive(options.naive);
   const rt::Deterministic deterministic(options.deterministic);

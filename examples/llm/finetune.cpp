@@ -116,9 +116,12 @@ void finetune(const CommonOptions& common, FinetuneOptions options) {
   const rt::DType usual = device.is_gpu() ? rt::bf16 : rt::f32;
   const auto model = folder.load({common.dtype.empty() ? usual : rt::parse_dtype(common.dtype), device});
   choose_defaults(options, *model, text);
-  fs::create_directories(options.out);
-  examples::check_writable(fs::path(options.out) / "model.safetensors");
-  examples::check_writable(common.json);
+  examples::make_folder(options.out);
+  examples::Paths kept = model_files(common.model);
+  std::ranges::copy(model_files(options.out), std::back_inserter(kept));
+  kept.emplace_back(options.text);
+  examples::check_outputs({common.json}, kept);
+  examples::check_outputs({fs::path(options.out) / "model.safetensors"});
 
   rt::manual_seed(common.seed);
   if (options.lora > 0) {

@@ -43,6 +43,12 @@ nn::StateDict read_weights(const io::Safetensors& file, LanguageModel& model) {
 
 }  // namespace
 
+std::vector<fs::path> model_files(const fs::path& folder) {
+  std::vector<fs::path> files{folder / "config.json", folder / "model.safetensors"};
+  for (const char* name : kCompanionFiles) files.push_back(folder / name);
+  return files;
+}
+
 Folder::Folder(const fs::path& path) : path_(existing_folder(path)), config_(path / "config.json") {
   if (!config_.has("model_type")) config_.fail("model_type", "so the kind of model is unknown");
   config_.allow("model_type", {"gpt2", "llama"});
@@ -109,9 +115,7 @@ void Folder::check_output(const fs::path& out, bool overwrite) const {
   if (!fs::exists(out)) return;
   if (!fs::is_directory(out)) throw rt::FileError(out.string() + " is not a folder");
   if (fs::equivalent(out, path_)) throw rt::FileError("--out must not be the model's own folder");
-  const auto holds = [&](const char* name) { return fs::exists(out / name); };
-  if (!overwrite &&
-      (holds("config.json") || holds("model.safetensors") || std::ranges::any_of(kCompanionFiles, holds))) {
+  if (!overwrite && std::ranges::any_of(model_files(out), [](const fs::path& file) { return fs::exists(file); })) {
     throw rt::FileError(out.string() + " already holds a model's files; choose another folder, or add --overwrite");
   }
 }

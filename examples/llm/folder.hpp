@@ -9,6 +9,9 @@
 
 namespace llm {
 
+/// The files of a model in this folder, whether they exist or not; shards aside.
+std::vector<std::filesystem::path> model_files(const std::filesystem::path& folder);
+
 /// A model's folder, as Hugging Face stores it.
 class Folder {
  public:

@@ -114,9 +114,10 @@ Result stream(const LanguageModel& model, const rt::io::Tokenizer& tokenizer, co
 
 void generate(const CommonOptions& common, const GenerateOptions& options) {
   const rt::Device device = examples::choose_device(common.device);
-  examples::check_writable(common.json);
-  examples::check_writable(options.logits);
   const Folder folder(common.model);
+  examples::Paths kept = model_files(common.model);
+  kept.emplace_back(options.prompt_file);
+  examples::check_outputs({common.json, options.logits}, kept);
   const rt::io::Tokenizer tokenizer = folder.tokenizer();
   const Ids end_tokens = folder.end_tokens();
   const std::string prompt = options.prompt_file.empty() ? options.prompt : rt::io::read_text(options.prompt_file);

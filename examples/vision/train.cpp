@@ -84,7 +84,7 @@ double accuracy(Classifier& model, const Split& split) {
 
 void train(const Options& options) {
   const rt::Device device = examples::choose_device(options.device);
-  examples::check_writable(options.json);
+  examples::check_outputs({options.json});
   const Split training(options.data, "train", device), test(options.data, "t10k", device);
   rt::manual_seed(options.seed);
   const Recipe recipe = make_recipe(options.model, {.device = device});

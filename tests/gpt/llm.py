@@ -60,12 +60,17 @@ class Llm(unittest.TestCase):
         }
         (self.folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
-    def execute(self, options: str) -> subprocess.CompletedProcess[str]:
-        command = [PROGRAM, *options.split(), "--json", "result.json"]
-        return subprocess.run(command, cwd=self.folder, capture_output=True, encoding="utf-8", timeout=600)
+    def execute(self, options: str, stdout: Any = subprocess.DEVNULL) -> subprocess.CompletedProcess[str]:
+        command = [PROGRAM, *options.split()]
+        return subprocess.run(command, cwd=self.folder, stdout=stdout, stderr=subprocess.PIPE, text=True, timeout=600)
+
+    def refuse(self, options: str, cause: str, **more: Any) -> None:
+        done = self.execute(options, **more)
+        self.assertEqual(done.returncode, 1, done.stderr)
+        self.assertIn(cause, done.stderr.splitlines()[-1])
 
     def result(self, options: str) -> dict[str, Any]:
-        done = self.execute(options)
+        done = self.execute(f"{options} --json result.json")
         self.assertEqual(done.returncode, 0, done.stderr)
         return json.loads((self.folder / "result.json").read_text())
 
@@ -85,9 +90,16 @@ class Llm(unittest.TestCase):
 
     def test_one_logit_that_is_nan_is_noticed(self) -> None:
         self.save_model(*llama(), damaged="lm_head.weight")
-        done = self.execute("generate --model . --prompt abc")
-        self.assertEqual(done.returncode, 1)
-        self.assertIn("not finite", done.stderr)
+        self.refuse("generate --model . --prompt abc", "not finite")
+
+    def test_no_output_is_lost_or_replaces_a_model(self) -> None:
+        self.save_model(*llama())
+        (self.folder / "text").write_text(LETTERS * 60)
+        self.refuse("generate --model . --prompt abc --logits model.safetensors", "would be overwritten")
+        for path in ("text", "config.json", "tuned/config.json"):
+            self.refuse(f"finetune --model . --text text --out tuned --json {path}", "would be overwritten")
+        with open("/dev/full", "wb") as full:
+            self.refuse("generate --model . --prompt abc", "cannot write to the standard output", stdout=full)
 
 
 if __name__ == "__main__":

@@ -86,6 +86,11 @@ class Training(Case):
         command = [PROGRAM, "sample", "--model", str(KEPT_CHECKPOINT), "--prompt", "a", "--temperature", "0"]
         self.assertEqual(self.execute([*command, "--tokens", "9"]).stdout, "abcé\nabcé\n\n")
 
+    def test_a_short_schedule_peaks_and_decays(self) -> None:
+        self.train("--steps 6 --decay-steps 5 --out run")
+        rates = [float(row["lr"]) for row in csv.DictReader(self.read("run/log.csv").decode().splitlines())]
+        self.assertEqual((rates[0], rates[-1]), (1e-3, 1e-4))
+
     def test_text_as_people_save_it_trains_like_clean_text(self) -> None:
         clean = self.train("--steps 2")["val_loss"]
         folder = self.folder / "mes écrits"
@@ -111,7 +116,7 @@ class Training(Case):
         self.refuse(self.command("--out run --resume"), "there is no run/checkpoint")
         self.refuse(self.command("--accumulate 3"), "a batch of 2 does not divide")
         self.refuse(self.command("--device cuda:99"), "cuda")
-        for options in ("--steps 0", "--steps x", "--lr nan", "--preset huge", "--resume", "--seed -1"):
+        for options in ("--steps 0", "--steps x", "--lr nan", "--preset huge", "--resume", "--seed -1", "--seed 010"):
             self.refuse(self.command(options), options.split()[0], 2)
         self.refuse([PROGRAM, "sample", "--model", "."], CHECKPOINT)
 
@@ -141,6 +146,7 @@ class NothingLost(Case):
         self.refuse(self.command("--steps 3 --out run --resume --lr 0.5"), "lr was 0.001 and is now 0.5")
         self.refuse(self.command("--steps 3 --out run --resume --preset char"), "layers was 4 and is now 6")
         self.refuse(self.command("--steps 3 --out run --resume", "other"), "text was")
+        self.refuse(self.command(f"--steps 3 --out run --resume --json run/{CHECKPOINT}"), "would be overwritten")
         self.refuse(self.command("--steps 1 --out run --resume"), "beyond --steps 1")
         self.refuse(self.command("--steps 3 --out run --resume"), CHECKPOINT, preexec_fn=fill_the_disk)
         self.refuse(self.command("--steps 9 --out run --overwrite --save-every 1 --lr 1e38"), "is not finite")
