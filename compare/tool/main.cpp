@@ -1,6 +1,5 @@
 // retape-compare: checks each fused op against float64, then times it beside its naive twin.
 
-#include <filesystem>
 #include <iostream>
 #include <retape/core/measure.hpp>
 
@@ -70,38 +69,26 @@ void declare(CLI::App& app, Arguments& arguments) {
                     ->allow_extra_args(false)
                     ->check(CLI::IsMember(tool::suite_names()))
                     ->excludes(shape);
-  auto* inputs = app.add_option("--inputs", arguments.inputs, "Use the tensors of this safetensors file")
-                     ->excludes(sweep)
-                     ->excludes(suite);
+  auto* inputs =
+      examples::add_path_option(app, "--inputs", arguments.inputs, "Use the tensors of this safetensors file")
+          ->excludes(sweep)
+          ->excludes(suite);
   auto* save =
-      app.add_option("--save", arguments.save, "Only run the fused op, and write its results there")->needs(inputs);
-  app.add_option("--json", arguments.json, "Write the rows as JSON")->excludes(save);
-  app.add_option("--report", arguments.report, "Write an HTML page with the table and charts")->excludes(save);
-  app.add_option("--chart", arguments.chart, "Write the chart of speed-ups as SVG")->excludes(save);
+      examples::add_path_option(app, "--save", arguments.save, "Only run the fused op, and write its results there")
+          ->needs(inputs);
+  examples::add_path_option(app, "--json", arguments.json, "Write the rows as JSON")->excludes(save);
+  examples::add_path_option(app, "--report", arguments.report, "Write an HTML page with the table and charts")
+      ->excludes(save);
+  examples::add_path_option(app, "--chart", arguments.chart, "Write the chart of speed-ups as SVG")->excludes(save);
   app.add_flag_callback("--no-naive", [&] { arguments.options.naive = false; }, "Leave out the naive variant");
   app.add_flag("--forward-only", request.forward_only, "Leave out the backward pass");
   app.add_option("--seconds", arguments.options.seconds, "Time spent on each row; 0.1 by default")
-      ->check(CLI::Range(0.0, 3600.0).description(""));
+      ->check(examples::between(0, 3600));
   app.add_option("--tier", arguments.tier, "The highest tier of GPU kernels: portable, mma or hopper");
   app.add_flag("--deterministic", arguments.deterministic, "Ask for the same bits on every run");
-  app.add_option("--seed", arguments.seed, "Seeds the inputs and dropout");
+  examples::add_seed_option(app, arguments.seed, "For the inputs and dropout");
   examples::add_device_option(app, arguments.device);
   declare_settings(app, request.settings);
-}
-
-/// Fails before the work instead of after it, and before one file could replace another.
-void check_outputs(const Arguments& arguments) {
-  std::vector<std::filesystem::path> taken;
-  if (!arguments.inputs.empty())
-    taken.push_back(std::filesystem::weakly_canonical(std::filesystem::absolute(arguments.inputs)));
-  for (const std::string& path : {arguments.save, arguments.json, arguments.report, arguments.chart}) {
-    if (path.empty()) continue;
-    examples::check_writable(path);
-    if (std::filesystem::is_other(path)) continue;  // a device or a pipe
-    const auto file = std::filesystem::weakly_canonical(std::filesystem::absolute(path));
-    if (std::ranges::count(taken, file) > 0) throw rt::FileError(path + " is named twice, and would be overwritten");
-    taken.push_back(file);
-  }
 }
 
 /// Prints each case as it finishes. One that fails does not stop the others.
@@ -147,7 +134,8 @@ int main(int argc, char** argv) {
         app.parse(argc, argv);
         if (!arguments.inputs.empty() && arguments.request.shapes.size() > 1)
           throw rt::ValueError("--inputs has only one shape");
-        check_outputs(arguments);
+        examples::check_outputs({arguments.save, arguments.json, arguments.report, arguments.chart},
+                                {arguments.inputs});
         const rt::Device device = examples::choose_device(arguments.device);
         const rt::KernelLimit limit(arguments.tier);
         const rt::Deterministic deterministic(arguments.deterministic);

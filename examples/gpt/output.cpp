@@ -40,6 +40,11 @@ void read_log(const fs::path& path, const Action& action) {
 
 }  // namespace
 
+examples::Paths run_files(const fs::path& folder) {
+  if (folder.empty()) return {};
+  return {folder / kCheckpointFile, folder / kLogFile, folder / kChartFile};
+}
+
 Output::Output(const TrainOptions& options, nn::Notes identity) : folder_(options.out), identity_(std::move(identity)) {
   if (options.resume) {
     if (!fs::exists(folder_ / kCheckpointFile))
@@ -48,14 +53,11 @@ Output::Output(const TrainOptions& options, nn::Notes identity) : folder_(option
   }
   if (!writes_) return;
   if (!options.resume && !options.overwrite) {
-    for (const char* name : {kCheckpointFile, kLogFile, kChartFile})
-      if (fs::exists(folder_ / name))
-        throw rt::FileError(
-            fmt::format("{} exists; pass --resume or --overwrite, or choose another --out", (folder_ / name).string()));
+    for (const fs::path& file : run_files(folder_))
+      if (fs::exists(file))
+        throw rt::FileError(file.string() + " exists; pass --resume or --overwrite, or choose another --out");
   }
-  std::error_code error;
-  fs::create_directories(folder_, error);
-  if (error) throw rt::FileError(fmt::format("cannot make the folder {}: {}", folder_.string(), error.message()));
+  examples::make_folder(folder_);
 }
 
 Position Output::resume(Model& model, nn::Optimizer& optimizer) const {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "commands.hpp"
+#include "common/report.hpp"
 #include "model.hpp"
 
 namespace gpt {
@@ -24,6 +25,9 @@ struct Position {
   std::int64_t step = 0;  // also the number of the next batch
   double best_val_loss = INFINITY;
 };
+
+/// The files that a run keeps in its folder; none without a folder.
+examples::Paths run_files(const std::filesystem::path& folder);
 
 /// The folder of --out: a checkpoint, a CSV log and a loss chart. Only rank 0 writes, and without --out nobody.
 class Output {

@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "common/report.hpp"
+
 namespace gpt {
 
 /// One token for each Unicode character of a text, in order.
@@ -32,6 +34,7 @@ struct Text {
 };
 
 /// Reads a file or a folder, or for an empty path retape's own source. Training must get a window beyond `context`.
-Text load_text(const std::string& path, std::int64_t context);
+/// The run's outputs are left out of a folder, or the text would have changed when the run resumes.
+Text load_text(const std::string& path, const examples::Paths& outputs, std::int64_t context);
 
 }  // namespace gpt

@@ -64,18 +64,18 @@ class Trainer {
     const std::int64_t peak_bytes = device_.memory().peak_bytes;
     fmt::print("{} steps: validation loss {:.4f} (best {:.4f}){}, peak memory {} MiB\n", position_.step, val_loss,
                best_val_loss, times_.empty() ? "" : fmt::format(", {:.3f} ms a step", ms_per_step), peak_bytes >> 20);
-    examples::write_json(options_.json, {{"preset", options_.preset},
-                                         {"device", device_.description()},
-                                         {"dtype", rt::to_string(recipe_.dtype)},
-                                         {"steps", position_.step},
-                                         {"ranks", nn::ranks::count()},
-                                         {"val_loss", val_loss},
-                                         {"best_val_loss", best_val_loss},
-                                         {"ms_per_step", ms_per_step},
-                                         {"tokens_per_s", tokens_per_s(ms_per_step)},
-                                         {"peak_bytes", peak_bytes},
-                                         {"first_step_s", first_step_s_},
-                                         {"wall_s", since_start.seconds()}});
+    examples::write_json(options_.json, device_,
+                         {{"preset", options_.preset},
+                          {"dtype", rt::to_string(recipe_.dtype)},
+                          {"steps", position_.step},
+                          {"ranks", nn::ranks::count()},
+                          {"val_loss", val_loss},
+                          {"best_val_loss", best_val_loss},
+                          {"ms_per_step", ms_per_step},
+                          {"tokens_per_s", tokens_per_s(ms_per_step)},
+                          {"peak_bytes", peak_bytes},
+                          {"first_step_s", first_step_s_},
+                          {"wall_s", since_start.seconds()}});
   }
 
  private:
@@ -218,13 +218,14 @@ void train(const TrainOptions& options) {
     throw rt::ValueError(
         fmt::format("a batch of {} does not divide evenly (ranks: {}, --accumulate: {}); choose another --batch-size",
                     recipe.batch_size, nn::ranks::count(), options.accumulate));
-  const Text text = load_text(options.text, recipe.model.context);
+  examples::Paths outputs = run_files(options.out);
+  outputs.insert(outputs.end(), {options.json, options.profile});
+  const Text text = load_text(options.text, outputs, recipe.model.context);
   recipe.model.vocab_size = std::max(recipe.model.vocab_size, text.vocabulary.size());
   nn::Notes identity = recipe.notes();
   identity.insert({{"text", text.fingerprint}, {"vocabulary", text.vocabulary.characters()}});
   const Output output(options, identity);
-  if (nn::ranks::index() == 0)
-    for (const std::string& path : {options.json, options.profile}) examples::check_writable(path);
+  if (nn::ranks::index() == 0) examples::check_outputs({options.json, options.profile}, run_files(options.out));
 
   const rt::NaiveOps naive(options.naive);
   const rt::Deterministic deterministic(options.deterministic);

@@ -14,7 +14,7 @@ using Ids = std::vector<std::int64_t>;
 /// Applies the temperature, then top-k, then top-p, as transformers does, and draws a token.
 std::int64_t pick(const std::vector<float>& logits, const Sampling& sampling) {
   const auto best = std::ranges::max_element(logits);
-  if (!std::isfinite(*best)) {
+  if (!std::isfinite(*best) || std::ranges::any_of(logits, [](float logit) { return std::isnan(logit); })) {
     throw rt::ValueError("the logits are not finite: the weights are damaged, or the model needs --dtype f32");
   }
   if (sampling.temperature == 0) return best - logits.begin();
@@ -114,9 +114,10 @@ Result stream(const LanguageModel& model, const rt::io::Tokenizer& tokenizer, co
 
 void generate(const CommonOptions& common, const GenerateOptions& options) {
   const rt::Device device = examples::choose_device(common.device);
-  examples::check_writable(common.json);
-  examples::check_writable(options.logits);
   const Folder folder(common.model);
+  examples::Paths kept = model_files(common.model);
+  kept.emplace_back(options.prompt_file);
+  examples::check_outputs({common.json, options.logits}, kept);
   const rt::io::Tokenizer tokenizer = folder.tokenizer();
   const Ids end_tokens = folder.end_tokens();
   const std::string prompt = options.prompt_file.empty() ? options.prompt : rt::io::read_text(options.prompt_file);
@@ -144,11 +145,11 @@ void generate(const CommonOptions& common, const GenerateOptions& options) {
     }
   }
   if (options.tokens == 0) examples::log("the prompt has {} tokens", prompt_ids.size());
-  examples::write_json(common.json, {{"device", device.description()},
-                                     {"prompt_ids", prompt_ids},
-                                     {"ids", result.ids},
-                                     {"first_token_s", result.first_token_s},
-                                     {"tokens_per_s", result.tokens_per_s}});
+  examples::write_json(common.json, device,
+                       {{"prompt_ids", prompt_ids},
+                        {"ids", result.ids},
+                        {"first_token_s", result.first_token_s},
+                        {"tokens_per_s", result.tokens_per_s}});
 }
 
 }  // namespace llm

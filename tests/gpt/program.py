@@ -86,6 +86,11 @@ class Training(Case):
         command = [PROGRAM, "sample", "--model", str(KEPT_CHECKPOINT), "--prompt", "a", "--temperature", "0"]
         self.assertEqual(self.execute([*command, "--tokens", "9"]).stdout, "abcé\nabcé\n\n")
 
+    def test_a_short_schedule_peaks_and_decays(self) -> None:
+        self.train("--steps 6 --decay-steps 5 --out run")
+        rates = [float(row["lr"]) for row in csv.DictReader(self.read("run/log.csv").decode().splitlines())]
+        self.assertEqual((rates[0], rates[-1]), (1e-3, 1e-4))
+
     def test_text_as_people_save_it_trains_like_clean_text(self) -> None:
         clean = self.train("--steps 2")["val_loss"]
         folder = self.folder / "mes écrits"
@@ -102,11 +107,16 @@ class Training(Case):
         self.refuse(self.command("", "short"), "short is too short")
         self.refuse(self.command("", "absent"), "absent")
         self.refuse(self.command("--json absent/result.json"), "absent/result.json")
+        self.refuse(self.command("--json short/result.json"), "cannot write short/result.json")
+        self.refuse(self.command("--json ./text"), "text is the text, and would be overwritten")
+        self.refuse(self.command("", ""), "--text: the path is empty", 2)
+        self.refuse([*self.command("--out"), ""], "--out: the path is empty", 2)
+        self.refuse(self.command("--profile trace.json --max-seconds 1"), "excludes", 2)
         self.refuse(self.command("--out text"), "cannot make the folder text")
         self.refuse(self.command("--out run --resume"), "there is no run/checkpoint")
         self.refuse(self.command("--accumulate 3"), "a batch of 2 does not divide")
         self.refuse(self.command("--device cuda:99"), "cuda")
-        for options in ("--steps 0", "--steps x", "--lr nan", "--preset huge", "--resume", "--seed -1"):
+        for options in ("--steps 0", "--steps x", "--lr nan", "--preset huge", "--resume", "--seed -1", "--seed 010"):
             self.refuse(self.command(options), options.split()[0], 2)
         self.refuse([PROGRAM, "sample", "--model", "."], CHECKPOINT)
 
@@ -120,6 +130,10 @@ class NothingLost(Case):
         self.assertTrue(self.read(f"whole/{CHECKPOINT}") == self.read(f"parts/{CHECKPOINT}"))
         self.assertEqual(self.train(f"{recipe} --steps 6 --out parts --resume")["steps"], 6)
 
+    def test_a_run_inside_its_text_folder_resumes(self) -> None:
+        self.train("--steps 1 --out run", ".")
+        self.assertEqual(self.train("--steps 2 --out run --resume", ".")["steps"], 2)
+
     def test_nothing_replaces_a_good_checkpoint(self) -> None:
         def fill_the_disk() -> None:
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -132,6 +146,7 @@ class NothingLost(Case):
         self.refuse(self.command("--steps 3 --out run --resume --lr 0.5"), "lr was 0.001 and is now 0.5")
         self.refuse(self.command("--steps 3 --out run --resume --preset char"), "layers was 4 and is now 6")
         self.refuse(self.command("--steps 3 --out run --resume", "other"), "text was")
+        self.refuse(self.command(f"--steps 3 --out run --resume --json run/{CHECKPOINT}"), "would be overwritten")
         self.refuse(self.command("--steps 1 --out run --resume"), "beyond --steps 1")
         self.refuse(self.command("--steps 3 --out run --resume"), CHECKPOINT, preexec_fn=fill_the_disk)
         self.refuse(self.command("--steps 9 --out run --overwrite --save-every 1 --lr 1e38"), "is not finite")
