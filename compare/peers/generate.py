@@ -85,7 +85,7 @@ def compare(folder: Path, dtype: str, args: argparse.Namespace, scratch: Path) -
         theirs.append(peer_rate)
     return {
         "dtype": dtype,
-        "device": result["device"],
+        "device": result["hardware"],
         "tokens_per_s": round(statistics.median(ours), 1),
         "peer_tokens_per_s": round(statistics.median(theirs), 1),
         "ratio": round(statistics.median(ours) / statistics.median(theirs), 2),

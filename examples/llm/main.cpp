@@ -43,7 +43,7 @@ void add_options(CLI::App& command, llm::FinetuneOptions& options) {
   command.add_option("--lora", options.lora, "Train only adapters of this rank")->check(between(1, 4096));
   command.add_option("--steps", options.steps, "Two epochs by default; at most 50 on the CPU and 300 on a GPU")
       ->check(between(1, 1e9));
-  command.add_option("--batch-size,--batch", options.batch_size, "Windows in a step: 2 on the CPU, 8 on a GPU")
+  command.add_option("--batch-size", options.batch_size, "Windows in a step: 2 on the CPU, 8 on a GPU")
       ->check(between(1, 1e6));
   command.add_option("--context", options.context, "Tokens in a window: 128 on the CPU, 256 on a GPU")
       ->check(between(1, 1e9));

@@ -102,7 +102,7 @@ class Case(unittest.TestCase):
         """The held-out loss falls, and transformers finds the same loss in the folder that was written."""
         text, out = self.scratch / "text.txt", self.scratch / "tuned"
         text.write_text(SOURCES)
-        sizes = ["--batch", 2, "--context", 32, "--eval-batches", 1]
+        sizes = ["--batch-size", 2, "--context", 32, "--eval-batches", 1]
         result = self.succeed(
             "finetune", "--model", folder, "--text", text, "--out", out, "--overwrite", *sizes, *options
         )
