@@ -89,15 +89,6 @@ __global__ void __launch_bounds__(L::kThreads, L::kResident)
     if (dropout)
       load_words(shared.key_words[stage],
                  args.dropout.key_words + key_index(args, s.batch, tile.head, s.first_key + key), band.columns - key);
-    if constexpr (L::kThreads == kWarpSize) {
-      // A lone warp's loads drain at every step, so it asks for the block after this one too, a row for each lane.
-      const int ahead = key + L::kBlock + lane_id();
-      if (step + 1 == blocks.size() || ahead >= band.columns) return;
-      for (int column = 0; column < dim; column += 128 / sizeof(T)) {
-        ptx::prefetch_line(row_of<T>(args.k, s.batch, kv_head, s.first_key + ahead) + column);
-        ptx::prefetch_line(row_of<T>(args.v, s.batch, kv_head, s.first_key + ahead) + column);
-      }
-    }
   };
   const auto split = [&](int step, int stage) {
     if (step == 0) shared.q.split();

@@ -24,10 +24,6 @@ __device__ __forceinline__ void copy_4_async(void* shared, const void* global, b
                "r"(present ? 4 : 0)
                : "memory");
 }
-/// Starts to bring the line that holds this address into the L2 cache.
-__device__ __forceinline__ void prefetch_line(const void* global) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
-}
 __device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 }  // namespace ptx
