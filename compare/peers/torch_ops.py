@@ -65,14 +65,13 @@ def visibility(case: Case) -> Callable[[Any, Any, Tensor, Tensor], Tensor]:
     """Whether query i sees key j, in FlexAttention's form."""
     queries, keys = (shape[2] for shape in head_shapes(case))
     shift = 0 if "top_left" in case.settings else keys - queries
-    causal, window, packed = "causal" in case.settings, case.integer("window", 0), "documents" in case.settings
-    document = torch.arange(queries, device=device_of(case)) // case.integer("documents", queries)
+    causal, window, document = "causal" in case.settings, case.integer("window", 0), case.integer("documents", 0)
 
     def sees(_batch: Any, _head: Any, i: Tensor, j: Tensor) -> Tensor:
         seen = j <= i + shift if causal else j >= 0
         if window > 0:
             seen = seen & (i + shift - j < window if causal else (i + shift - j).abs() < window)
-        return seen & (document[i] == document[j]) if packed else seen
+        return seen & (i // document == j // document) if document else seen
 
     return sees
 
