@@ -90,7 +90,7 @@ void check_ops(std::int64_t rows, std::int64_t width, DType dtype, std::int64_t 
 }  // namespace
 
 TEST_CASE("row ops are right at narrow widths", "[device]") {
-  for (const std::int64_t width : {1, 2, 7, 8, 9, 15, 16, 17, 64, 65, 255, 256, 257, 520, 1023})
+  for (const std::int64_t width : {1, 2, 7, 8, 9, 15, 16, 17, 64, 65, 255, 256, 257, 264, 520, 776, 1023, 1024})
     for (const DType dtype : {f32, bf16}) check_ops(11, width, dtype);
   check_ops(11, 72, f16);
   check_ops(11, 77, f16);
@@ -107,7 +107,7 @@ TEST_CASE("row ops are right at any alignment", "[device]") {
 }
 
 TEST_CASE("row ops are right when a block takes many rows", "[device]") {
-  check_ops(1031, 40, bf16);
+  check_ops(2531, 40, bf16);
   check_ops(531, 43, f32);
   check_ops(67, 600, bf16);
 }
@@ -141,7 +141,7 @@ TEST_CASE("row ops are right when there are more rows than the GPU holds at once
     CAPTURE(tier);
     check_ops(65537, 200, bf16);
     check_ops(65537, 65, f32);
-    check_ops(16411, 768, bf16);
+    check_ops(80021, 768, bf16);
     check_ops(9001, 1025, f16);
     check_ops(301, 50304, bf16);
     check_ops(301, 50257, bf16);

@@ -16,11 +16,8 @@ void launch_norm(const View& y, const NormArgs& args, const View& residual, cons
   kernel.rstds = args.rstd.as<float>();
   kernel.eps = static_cast<float>(args.eps);
   kernel.inverse_width = inverse_width(y);
-  const std::int64_t blocks = ceil_div(y.shape[0], kNarrowBlock / properties().warp_size);
-  if (!is_narrow(kernel, y.shape[0], y.shape[1]) || blocks > kMaxBlocks) return launch_rows(kernel, y.shape);
-  context().kernel = "rows-narrow";
-  launch(narrow_norm_kernel<T, kCentered>, {.grid = blocks, .block = kNarrowBlock, .early = true}, kernel, y.shape[0],
-         static_cast<int>(y.shape[1]));
+  if (is_narrow(kernel, y.shape[0], y.shape[1])) launch_narrow(kernel, y.shape[0], static_cast<int>(y.shape[1]));
+  else launch_rows(kernel, y.shape);
 }
 
 template <class T, int kPacks>

@@ -141,15 +141,13 @@ struct NormBackward : RowKernel<T, kPacksHeld, 3, Projections> {
   template <class Team>
   __device__ __forceinline__ void operator()(Team& team) const {
     team.start();
-    float upcoming_mean = team.upcoming(means), upcoming_rstd = team.upcoming(rstds);
+    float upcoming_means = team.upcoming(means), upcoming_rstds = team.upcoming(rstds);
     typename Team::Held gains = team.load(gain.weight), dweights{}, dbiases{};
     gain.finish_loading(team, gains);
 
     const bool adds = this->inputs[2].data != nullptr;
     while (team.next()) {
-      const float mean = upcoming_mean, rstd = upcoming_rstd;
-      upcoming_mean = team.upcoming(means);
-      upcoming_rstd = team.upcoming(rstds);
+      const float mean = team.take(upcoming_means, means), rstd = team.take(upcoming_rstds, rstds);
       typename Team::Held normed, u;
       Projections sums = Projections::identity();
       team.each_pack([&](int k) {

@@ -114,8 +114,7 @@ struct CrossEntropy : RowKernel<T, 16, 1, Logits> {
     team.start();
     const float weight = factor != nullptr ? *factor : 1;
     for (std::int64_t upcoming = team.upcoming(targets); team.next(); team.refill()) {
-      const std::int64_t target = upcoming;
-      upcoming = team.upcoming(targets);
+      const std::int64_t target = team.take(upcoming, targets);
       const bool counts = target != ignore_index && target >= 0 && target < classes;
       if (!counts && team.leads()) {
         if (target != ignore_index) bad_target.report(target, classes);

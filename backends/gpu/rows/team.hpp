@@ -127,10 +127,19 @@ class Team {
   __device__ __forceinline__ int count() const {
     return kTidy || live_packs_ == 0 ? live_packs_ * kSize : (live_packs_ - 2) * kSize + __popc(head_) + __popc(tail_);
   }
-  /// A per-row value for the row that next() will give, so that it has arrived by then.
+  /// A per-row value for each of the next turns, one in each of the team's lanes. Loaded turn by turn, it would stall.
   template <class U>
   __device__ __forceinline__ U upcoming(const U* values) const {
-    return values != nullptr && row_ + step() < plan_.rows ? values[row_ + step()] : U{};
+    const std::int64_t row = row_ + std::int64_t{step()} * (1 + (lane_id() & lane_mask()));
+    return values != nullptr && row < plan_.rows ? values[row] : U{};
+  }
+  /// This turn's value, from what upcoming() gave before the first turn. All threads call it in every turn.
+  template <class U>
+  __device__ __forceinline__ U take(U& loaded, const U* values) const {
+    const int place = turn_ & lane_mask();
+    const U current = shuffle(loaded, (lane_id() & ~lane_mask()) + place);
+    if (place == lane_mask()) loaded = upcoming(values);
+    return current;
   }
 
   template <class Body>
@@ -269,6 +278,7 @@ class Team {
     return kTidy ? kWhole : (k == 0 ? head_ : kWhole) & (k == live_packs_ - 1 ? tail_ : kWhole);
   }
   __device__ __forceinline__ int member() const { return static_cast<int>(threadIdx.x) - index_ * plan_.team; }
+  __device__ __forceinline__ int lane_mask() const { return std::min(plan_.team, +kWarpSize) - 1; }
   /// The columns from one of a thread's packs to its next.
   __device__ __forceinline__ int span() const { return plan_.team * kSize; }
   __device__ __forceinline__ int step() const { return static_cast<int>(gridDim.y) * plan_.teams; }
