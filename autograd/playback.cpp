@@ -94,6 +94,15 @@ class Playback {
     return sum;
   }
 
+  /// Whether x lies in the memory of a gradient that this pass adds to.
+  bool adds_to(const Tensor& x) const {
+    const auto holds = [&](const auto& input) {
+      return input && input->grad.defined() && input->grad.state().storage == x.state().storage;
+    };
+    return !collects_ &&
+           std::ranges::any_of(tape_, [&](const auto& record) { return std::ranges::any_of(record->inputs, holds); });
+  }
+
   Tensor collected(const Tensor& source) const {
     const Tensor& sum = collected_.at(source.state().autograd.get());
     return sum.defined() ? sum : raw_full(source.shape(), 0, source.options());
@@ -164,6 +173,8 @@ std::vector<Tensor> play(const std::vector<Tensor>& results, const std::vector<T
   }
 
   Playback playback(results, sources, first);
+  for (Tensor& seed : seeds)
+    if (playback.adds_to(seed)) seed = raw_clone(seed, seed.options());
   for (std::size_t i = 0; i < results.size(); ++i)
     if (AutogradState& root = *results[i].state().autograd; playback.wants(&root))
       playback.add(root, std::move(seeds[i]));

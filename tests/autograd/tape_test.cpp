@@ -55,6 +55,15 @@ TEST_CASE("gradients add up in a buffer that stays where it is", "[device]") {
   CHECK(x.grad().data<float>() == address);
 }
 
+TEST_CASE("a leaf's own gradient can be the upstream one", "[device]") {
+  const Tensor a = leaf({1, 2}, {2});
+  const Tensor b = leaf({3, 4}, {2});
+  sum(a).backward();
+  (a + b).backward(a.grad());
+  CHECK(close(a.grad(), {2, 2}));
+  CHECK(close(b.grad(), {1, 1}));
+}
+
 TEST_CASE("no gradient shares memory with another or with the upstream one", "[device]") {
   const Tensor a = leaf({1, 2}, {2});
   const Tensor b = leaf({3, 4}, {2});
