@@ -250,6 +250,14 @@ TEST_CASE("the row ops take little memory beyond their results", "[device]") {
   CHECK(peak_mib([&] { softmax(x.reshape({128, 8192})); }) == 4);
 }
 
+TEST_CASE("both norms take the narrow kernel at a small model's width", "[gpu]") {
+  const Tensor x = ones({8, 768}, on_device(GENERATE(f32, bf16))), weight = x.select(0, 0);
+  rms_norm(x, weight);
+  CHECK(last_kernel() == "rows-narrow");
+  layer_norm(x, weight, weight);
+  CHECK(last_kernel() == "rows-narrow");
+}
+
 TEST_CASE("linear_cross_entropy holds under a quarter of GPT-2's logits", "[gpu][large]") {
   const Tensor x = randn({16384, 768}, on_device(bf16)).requires_grad_();
   const Tensor weight = (randn({50304, 768}, on_device(bf16)) * 0.02).requires_grad_();

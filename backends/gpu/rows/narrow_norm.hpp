@@ -17,7 +17,7 @@ bool is_narrow(const Norm<T, kCentered>& norm, std::int64_t rows, std::int64_t w
   // Over several waves, short rows keep too few bytes in flight.
   if (width <= kNarrowWidth / 2 && rows > 16 * std::int64_t{properties().multiprocessors}) return false;
   if (norm.gain.weight.data == nullptr || (kCentered && norm.bias.data == nullptr) || rows > kMaxBlocks) return false;
-  const bool same_dtype = sizeof(T) == 4 || !(norm.gain.weight.wide || norm.bias.wide);
+  const bool same_dtype = sizeof(T) == 4 || !(norm.gain.weight.wide || (kCentered && norm.bias.wide));
   return width <= kNarrowWidth && width % kPackSize<T> == 0 && same_dtype && norm.is_aligned_otherwise() &&
          norm.inputs[0].has_aligned_rows() && norm.inputs[1].has_aligned_rows() && norm.out.has_aligned_rows();
 }
