@@ -86,8 +86,8 @@ Tensor Tensor::grad() const { return state().autograd ? detail::leaf_state(*this
 void Tensor::zero_grad() const {
   const Tensor gradient = grad();
   if (!gradient.defined()) return;
-  if (gradient.numel() > 0) detail::primitives(gradient).fill(detail::view(gradient), 0);
   detail::mark_written(gradient);
+  if (gradient.numel() > 0) detail::primitives(gradient).fill(detail::view(gradient), 0);
   detail::mark_grad_zeroed(*this);
 }
 

@@ -37,8 +37,6 @@ struct CapturedStep::Recording {
   }
 
   void record(Device device, const Function& function) {
-    graph.reset();
-    result = {};
     random = empty({2}, {i64, device});
     state = {.device = device,
              .pool = detail::make_pool(device),
@@ -54,7 +52,6 @@ struct CapturedStep::Recording {
       result = without_history(call(function));
       detail::join_branch();
     } catch (...) {
-      state.branch_uses.clear();
       detail::backend(device).end_capture();
       throw;
     }
@@ -63,6 +60,13 @@ struct CapturedStep::Recording {
     std::erase_if(state.marks, [&](const auto& mark) {
       return !state.uses.contains(mark.first) || *mark.second != mark.first->version;
     });
+  }
+
+  /// Gives back the graph's memory, which no other op could use.
+  void discard() {
+    graph.reset();
+    result = {};
+    state = {};
   }
 
   void replay() const {
@@ -112,8 +116,13 @@ Tensor CapturedStep::run(const std::vector<Tensor>& arguments) {
     detail::raw_copy(recording.arguments[i], arguments[i]);
     detail::mark_written(recording.arguments[i]);
   }
-  if (!recording.graph) recording.record(device_, function_);
-  recording.replay();
+  try {
+    if (!recording.graph) recording.record(device_, function_);
+    recording.replay();
+  } catch (...) {
+    recording.discard();
+    throw;
+  }
   return owned(recording.result);
 }
 

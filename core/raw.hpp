@@ -15,7 +15,7 @@ View view(const Tensor& x);
 View view(const Tensor& x, const Shape& shape);
 /// A contiguous x under another shape with as many elements.
 View view_as(const Tensor& x, const Shape& shape);
-/// Call when writing to a tensor that was not just allocated, so that the tape notices.
+/// Call before writing to a tensor that was not just allocated, so that the tape and a capture notice.
 void mark_written(const Tensor& x);
 
 inline Backend& backend(const Tensor& x) { return backend(x.device()); }

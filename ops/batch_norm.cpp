@@ -80,6 +80,11 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   const Tensor wide_weight = per_channel("weight", weight, x), wide_bias = per_channel("bias", bias, x);
   const Tensor dense_x = detail::raw_contiguous(x), statistics = empty({x.size(1), 2}, {f64, x.device()});
   Tensor out = empty(x.shape(), x.options());
+  const bool updates = options.training && mean.defined();
+  if (updates) {
+    detail::mark_written(running_mean);
+    detail::mark_written(running_var);
+  }
   if (x.numel() > 0) {
     detail::backend(x).images().batch_norm({.x = channel_view(dense_x),
                                             .out = channel_view(out),
@@ -92,11 +97,9 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
                                             .momentum = options.momentum,
                                             .eps = options.eps});
   }
-  if (options.training && mean.defined()) {
-    for (const auto& [running, updated] : {std::pair{running_mean, mean}, std::pair{running_var, var}}) {
+  if (updates) {
+    for (const auto& [running, updated] : {std::pair{running_mean, mean}, std::pair{running_var, var}})
       if (!updated.is(running)) detail::raw_copy(running, updated);
-      detail::mark_written(running);
-    }
   }
   const auto dtype_of_or_f32 = [](const Tensor& values) { return values.defined() ? values.dtype() : f32; };
   record("batch_norm", {x, weight, bias}, {out}, {dense_x, wide_weight, statistics},

@@ -85,6 +85,25 @@ TEST_CASE("weights' gradients that run on a branch of the graph equal the plain 
   }
 }
 
+TEST_CASE("a step that fails while it is recorded gives its memory back, and can be tried again", "[gpu]") {
+  const Tensor x = leaf({1, 2}, {1, 2}), weight = leaf({3, 4}, {1, 2});
+  bool fails = false;
+  auto step = capture(device(), [&] {
+    const Tensor large = ones({1 << 20}, {.device = device()});
+    linear(x, weight).backward();
+    if (fails) throw ValueError("stop");
+  });
+  step();
+  device().release_cached_memory();
+  const std::int64_t reserved = device().memory().reserved_bytes;
+  fails = true;
+  CHECK_THAT(error_of<ValueError>([&] { step(); }), contains("stop"));
+  CHECK(device().memory().reserved_bytes < reserved + (1 << 20));
+  fails = false;
+  step();
+  CHECK(close(weight.grad(), make({2, 4}, {1, 2})));
+}
+
 TEST_CASE("what a replay could not repeat throws, and leaves the device usable", "[gpu]") {
   const Tensor x = make({1}, {1});
   const auto refusal = [](const std::function<void()>& action) {
