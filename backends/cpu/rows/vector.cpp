@@ -38,6 +38,7 @@ struct Columns {
 template <class T, class Body>
 HWY_INLINE HWY_FLATTEN void sweep(std::int64_t begin, std::int64_t end, const Body& body) {
   std::int64_t first = begin;
+#pragma GCC unroll 4
   for (; first + kLanes<T> <= end; first += kLanes<T>) body(Columns<T>{first, kLanes<T>});
   if (first < end) body(Columns<T>{first, end - first});
 }
