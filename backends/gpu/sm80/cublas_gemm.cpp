@@ -89,9 +89,7 @@ class Plan {
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
       check(cublasLtMatmulPreferenceSetAttribute(&preference, name, &value, sizeof value));
     };
-    // NVIDIA advises 32 MiB. A large c needs few parts of k, and its partial sums would show in the peak memory.
-    const std::uint64_t workspace_mib = args.c.shape.numel() < (1 << 20) ? 32 : 24;
-    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_mib << 20);
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{24} << 20);
     // The other ways to split k round partial sums to 16 bits.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.b.alignment);
