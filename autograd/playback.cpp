@@ -174,7 +174,7 @@ std::vector<Tensor> play(const std::vector<Tensor>& results, const std::vector<T
 
   Playback playback(results, sources, first);
   for (Tensor& seed : seeds)
-    if (playback.adds_to(seed)) seed = raw_clone(seed, seed.options());
+    if (!is_private(seed) && playback.adds_to(seed)) seed = raw_clone(seed, seed.options());
   for (std::size_t i = 0; i < results.size(); ++i)
     if (AutogradState& root = *results[i].state().autograd; playback.wants(&root))
       playback.add(root, std::move(seeds[i]));
