@@ -54,12 +54,11 @@ void multiply(const Tensor& c, const Factor& a, const Factor& b, const Tensor& b
 /// Gives an input the product as its gradient, letting gemm add it to an earlier one.
 void give_product(Backward& step, std::size_t input, const Shape& shape, const Factor& a, const Factor& b) {
   if (!step.needs(input)) return;
-  Tensor total = step.accumulator(input);
-  const bool accumulate = total.defined();
-  if (!accumulate) total = empty(shape, a.tensor.options());
+  InputGradient gradient(step, input, shape, a.tensor.options());
+  const Tensor& total = gradient.tensor();
   const Shape matrix{shape.product(0, shape.rank() - 1), shape[-1]};
-  multiply(alias(total, matrix, contiguous_strides(matrix), total.state().offset), a, b, {}, accumulate);
-  if (!accumulate) step.give(input, std::move(total));
+  multiply(alias(total, matrix, contiguous_strides(matrix), total.state().offset), a, b, {}, gradient.accumulates());
+  gradient.deliver();
 }
 
 /// Tensor cores want rows that start at multiples of 16 bytes, which a vocabulary such as 50257 would not give.
