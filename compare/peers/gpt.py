@@ -84,11 +84,15 @@ def decay_groups(model: nn.Module) -> list[dict[str, object]]:
     ]
 
 
-def make_step(preset: Preset, mode: str, on_gpu: bool) -> Callable[[], object]:
-    model = Model(preset)
-    loss_of = model if mode == "eager" else torch.compile(model)
+def make_step(preset: Preset, mode: str, device: str) -> Callable[[], object]:
+    on_gpu = device == "cuda"
+    # Only here: a default device slows every call, and stops torch.compile from tracing unflatten.
+    with torch.device(device):
+        model = Model(preset)
+        windows = torch.randint(65, (preset.batch_size, preset.context + 1))
+    # With a whole graph, nothing can fall back to eager mode unnoticed.
+    loss_of = model if mode == "eager" else torch.compile(model, fullgraph=True)
     optimizer = torch.optim.AdamW(decay_groups(model), 1e-3, (0.9, 0.99), fused=True, capturable=mode == "graph")
-    windows = torch.randint(65, (preset.batch_size, preset.context + 1))
 
     def step() -> None:
         optimizer.zero_grad()
@@ -139,9 +143,7 @@ def main() -> None:
         parser.error("--mode graph needs a GPU")
 
     start = time.perf_counter()
-    torch.set_default_device(args.device)
-    step = make_step(PRESETS[args.preset], args.mode, on_gpu)
-    torch.set_default_device(None)  # it would slow every call down
+    step = make_step(PRESETS[args.preset], args.mode, args.device)
     milliseconds(step, 1, on_gpu)
     first_step_s = time.perf_counter() - start
     if args.warm_only:
