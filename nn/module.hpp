@@ -31,7 +31,7 @@ struct ModuleOptions {
 };
 
 struct LoadOptions {
-  /// Whether a missing or an unexpected name is an error. A wrong shape always is.
+  /// Whether a missing or an unexpected name is an error. A wrong shape always is, and so is no match at all.
   bool strict = true;
 };
 

@@ -54,7 +54,8 @@ void StagedLoad::stage(const std::vector<nn::Parameter>& targets, const nn::Stat
     else if (!same_bits(first->second, source))
       fail<ValueError>("{} and {} are tied, but the ones to load differ", first->second.name, target.name);
   }
-  if (!options.strict) return;
+  // Even a lenient load is a mistake if nothing matches, as when every name has a prefix.
+  if (!options.strict && !sources.empty()) return;
 
   std::vector<std::string> missing, unexpected;
   for (const nn::Parameter& target : targets)

@@ -73,6 +73,21 @@ TEST_CASE("loading copies in place, converts, and counts as a write", "[device]"
   CHECK_THROWS_AS(stale.backward(), AutogradError);
 }
 
+TEST_CASE("a lenient load takes the names that match, and refuses a file with none") {
+  const ScratchFile file;
+  SmallModel model;
+  nn::StateDict expected = copy_of(model.state_dict());
+  expected["norm.weight"].fill_(3);
+  io::write_safetensors(file.path, {{"norm.weight", expected["norm.weight"]}, {"extra", ones({1})}});
+  nn::load(file.path, model, {.strict = false});
+  CHECK(identical(model.state_dict(), expected));
+
+  io::write_safetensors(file.path, {{"module.norm.weight", ones({16})}});
+  CHECK_THAT(error_of([&] { nn::load(file.path, model, {.strict = false}); }),
+             contains("missing tokens.weight") && contains("unexpected module.norm.weight"));
+  CHECK(identical(model.state_dict(), expected));
+}
+
 TEST_CASE("a failed load names the file and the cause, and changes nothing", "[device]") {
   const ScratchFile file;
   SmallRun other, run;
