@@ -46,6 +46,12 @@ nn::StateDict read_weights(const io::Safetensors& file, LanguageModel& model) {
 std::vector<fs::path> model_files(const fs::path& folder) {
   std::vector<fs::path> files{folder / "config.json", folder / "model.safetensors"};
   for (const char* name : kCompanionFiles) files.push_back(folder / name);
+  std::error_code no_folder;
+  for (const fs::path& file : fs::directory_iterator(folder, no_folder)) {
+    const std::string name = file.filename().string();
+    if (name == "model.safetensors.index.json" || (name.starts_with("model-") && name.ends_with(".safetensors")))
+      files.push_back(file);
+  }
   return files;
 }
 

@@ -9,7 +9,7 @@
 
 namespace llm {
 
-/// The files of a model in this folder, whether they exist or not; shards aside.
+/// The files of a model in this folder, whether they exist or not, and the shards that are there.
 std::vector<std::filesystem::path> model_files(const std::filesystem::path& folder);
 
 /// A model's folder, as Hugging Face stores it.

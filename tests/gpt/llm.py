@@ -101,6 +101,16 @@ class Llm(unittest.TestCase):
         with open("/dev/full", "wb") as full:
             self.refuse("generate --model . --prompt abc", "cannot write to the standard output", stdout=full)
 
+    def test_no_output_replaces_a_shard_or_its_index(self) -> None:
+        config, shapes = llama()
+        self.save_model(config, shapes)
+        shard, index = "model-00001-of-00001.safetensors", "model.safetensors.index.json"
+        (self.folder / "model.safetensors").rename(self.folder / shard)
+        (self.folder / index).write_text(json.dumps({"weight_map": dict.fromkeys([*shapes, "lm_head.weight"], shard)}))
+        for path in (shard, index):
+            self.refuse(f"generate --model . --prompt abc --json {path}", "would be overwritten")
+        self.assertEqual(len(self.result("generate --model . --prompt abc --tokens 3")["ids"]), 3)
+
 
 if __name__ == "__main__":
     unittest.main()
