@@ -28,11 +28,11 @@ std::filesystem::path find_file(const std::filesystem::path& folder, const std::
 
 /// One half of the data set, kept on the device as bytes.
 struct Split {
-  Split(const std::filesystem::path& folder, const std::string& name, rt::Device device) {
-    const std::filesystem::path image_file = find_file(folder, name + "-images-idx3-ubyte");
-    const std::filesystem::path label_file = find_file(folder, name + "-labels-idx1-ubyte");
-    pixels = rt::io::read_idx(image_file);
-    labels = rt::io::read_idx(label_file);
+  Split(const std::filesystem::path& folder, const std::string& name, rt::Device device)
+      : image_file(find_file(folder, name + "-images-idx3-ubyte")),
+        label_file(find_file(folder, name + "-labels-idx1-ubyte")),
+        pixels(rt::io::read_idx(image_file)),
+        labels(rt::io::read_idx(label_file)) {
     if (pixels.dtype() != rt::u8 || pixels.numel() == 0 || pixels.rank() != 3 || pixels.size(1) != kSide ||
         pixels.size(2) != kSide) {
       throw rt::FileError(fmt::format("'{}' holds {} {}, not images of 28 by 28 bytes", image_file.string(),
@@ -53,6 +53,7 @@ struct Split {
   }
   Tensor targets(const Tensor& indices) const { return rt::index_select(labels, 0, indices); }
 
+  std::filesystem::path image_file, label_file;
   Tensor pixels, labels;
 };
 
@@ -84,8 +85,8 @@ double accuracy(Classifier& model, const Split& split) {
 
 void train(const Options& options) {
   const rt::Device device = examples::choose_device(options.device);
-  examples::check_outputs({options.json});
   const Split training(options.data, "train", device), test(options.data, "t10k", device);
+  examples::check_outputs({options.json}, {training.image_file, training.label_file, test.image_file, test.label_file});
   rt::manual_seed(options.seed);
   const Recipe recipe = make_recipe(options.model, {.device = device});
   Classifier& model = *recipe.model;

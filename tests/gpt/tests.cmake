@@ -12,6 +12,8 @@ if(Python3_FOUND)
                        ENVIRONMENT "RETAPE_GPT=$<TARGET_FILE:retape-gpt>;RETAPE_LAUNCHER=${RETAPE_TEST_LAUNCHER}")
   add_test(NAME llm.program COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_LIST_DIR}/llm.py)
   set_tests_properties(llm.program PROPERTIES LABELS cpu ENVIRONMENT RETAPE_LLM=$<TARGET_FILE:retape-llm>)
+  add_test(NAME vision.program COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_LIST_DIR}/vision.py)
+  set_tests_properties(vision.program PROPERTIES LABELS cpu ENVIRONMENT RETAPE_VISION=$<TARGET_FILE:retape-vision>)
 endif()
 
 if(RETAPE_REFERENCE_PYTHON)
