@@ -5,11 +5,9 @@ import math
 import os
 import random
 import struct
-import subprocess
-import tempfile
 import unittest
-from pathlib import Path
-from typing import Any
+
+from harness import ProgramCase
 
 PROGRAM = os.environ["RETAPE_LLM"]
 LETTERS = "abcdefgh"
@@ -35,10 +33,11 @@ def llama() -> tuple[dict[str, object], Shapes]:
     return {"model_type": "llama", "intermediate_size": WIDTH, "num_key_value_heads": 1}, shapes
 
 
-class Llm(unittest.TestCase):
-    def setUp(self) -> None:
-        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+def command(options: str) -> list[str]:
+    return [PROGRAM, *options.split()]
 
+
+class Llm(ProgramCase):
     def save_model(self, config: dict[str, object], shapes: Shapes, damaged: str = "") -> None:
         """The last weight of the tensor that `damaged` names is NaN."""
         draws, header, data = random.Random(1), {}, b""
@@ -60,20 +59,6 @@ class Llm(unittest.TestCase):
         }
         (self.folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
-    def execute(self, options: str, stdout: Any = subprocess.DEVNULL) -> subprocess.CompletedProcess[str]:
-        command = [PROGRAM, *options.split()]
-        return subprocess.run(command, cwd=self.folder, stdout=stdout, stderr=subprocess.PIPE, text=True, timeout=600)
-
-    def refuse(self, options: str, cause: str, **more: Any) -> None:
-        done = self.execute(options, **more)
-        self.assertEqual(done.returncode, 1, done.stderr)
-        self.assertIn(cause, done.stderr.splitlines()[-1])
-
-    def result(self, options: str) -> dict[str, Any]:
-        done = self.execute(f"{options} --json result.json")
-        self.assertEqual(done.returncode, 0, done.stderr)
-        return json.loads((self.folder / "result.json").read_text())
-
     def test_a_tuned_model_continues_its_text_in_every_dtype(self) -> None:
         (self.folder / "text").write_text(LETTERS * 60)
         tuning = "finetune --model . --text text --out tuned --overwrite --steps 200 --lr 0.02 --batch-size 4"
@@ -81,25 +66,25 @@ class Llm(unittest.TestCase):
             for lora in ("", "--lora 8"):
                 with self.subTest(model=model.__name__, lora=lora):
                     self.save_model(*model())
-                    losses = self.result(f"{tuning} --context 24 {lora}")
+                    losses = self.result(command(f"{tuning} --context 24 {lora}"))
                     self.assertLess(losses["val_loss"], losses["val_loss_before"] / 2)
                     for dtype in ("f32", "f16", "bf16"):
                         options = f"--prompt abc --tokens 13 --temperature 0 --dtype {dtype}"
-                        ids = self.result(f"generate --model tuned {options}")["ids"]
+                        ids = self.result(command(f"generate --model tuned {options}"))["ids"]
                         self.assertEqual("".join(LETTERS[i] for i in ids), "defghabcdefgh")
 
     def test_one_logit_that_is_nan_is_noticed(self) -> None:
         self.save_model(*llama(), damaged="lm_head.weight")
-        self.refuse("generate --model . --prompt abc", "not finite")
+        self.refuse(command("generate --model . --prompt abc"), "not finite")
 
     def test_no_output_is_lost_or_replaces_a_model(self) -> None:
         self.save_model(*llama())
         (self.folder / "text").write_text(LETTERS * 60)
-        self.refuse("generate --model . --prompt abc --logits model.safetensors", "would be overwritten")
+        self.refuse(command("generate --model . --prompt abc --logits model.safetensors"), "would be overwritten")
         for path in ("text", "config.json", "tuned/config.json"):
-            self.refuse(f"finetune --model . --text text --out tuned --json {path}", "would be overwritten")
+            self.refuse(command(f"finetune --model . --text text --out tuned --json {path}"), "would be overwritten")
         with open("/dev/full", "wb") as full:
-            self.refuse("generate --model . --prompt abc", "cannot write to the standard output", stdout=full)
+            self.refuse(command("generate --model . --prompt abc"), "cannot write to the standard output", stdout=full)
 
     def test_no_output_replaces_a_shard_or_its_index(self) -> None:
         config, shapes = llama()
@@ -108,8 +93,8 @@ class Llm(unittest.TestCase):
         (self.folder / "model.safetensors").rename(self.folder / shard)
         (self.folder / index).write_text(json.dumps({"weight_map": dict.fromkeys([*shapes, "lm_head.weight"], shard)}))
         for path in (shard, index):
-            self.refuse(f"generate --model . --prompt abc --json {path}", "would be overwritten")
-        self.assertEqual(len(self.result("generate --model . --prompt abc --tokens 3")["ids"]), 3)
+            self.refuse(command(f"generate --model . --prompt abc --json {path}"), "would be overwritten")
+        self.assertEqual(len(self.result(command("generate --model . --prompt abc --tokens 3"))["ids"]), 3)
 
 
 if __name__ == "__main__":

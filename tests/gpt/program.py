@@ -6,12 +6,13 @@ import os
 import resource
 import signal
 import subprocess
-import tempfile
 import time
 import unittest
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
+
+from harness import ProgramCase
 
 PROGRAM = os.environ["RETAPE_GPT"]
 LAUNCHER = os.environ.get("RETAPE_LAUNCHER")
@@ -20,27 +21,17 @@ TEXT = "".join(f"Zoë zählt {n} Äpfel, 猫 eats {n * 7 % 10} 🐟.\n" for n in
 CHECKPOINT = "checkpoint.safetensors"
 
 
-class Case(unittest.TestCase):
+class Case(ProgramCase):
     def setUp(self) -> None:
-        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        super().setUp()
         (self.folder / "text").write_text(TEXT, encoding="utf-8")
 
     def command(self, options: str, text: str = "text", ranks: int = 0) -> list[str]:
         launcher = [str(LAUNCHER), str(ranks)] if ranks else []
         return [*launcher, PROGRAM, "train", "--text", text, "--batch-size", "2", "--deterministic", *options.split()]
 
-    def execute(self, command: list[str], **more: Any) -> subprocess.CompletedProcess[str]:
-        return subprocess.run(command, cwd=self.folder, capture_output=True, encoding="utf-8", timeout=600, **more)
-
     def train(self, options: str, text: str = "text", ranks: int = 0) -> dict[str, Any]:
-        done = self.execute(self.command(f"{options} --json result.json", text, ranks))
-        self.assertEqual(done.returncode, 0, done.stderr)
-        return json.loads(self.read("result.json"))
-
-    def refuse(self, command: list[str], cause: str, status: int = 1, **more: Any) -> None:
-        done = self.execute(command, **more)
-        self.assertEqual(done.returncode, status, done.stderr)
-        self.assertIn(cause, done.stderr.splitlines()[-1])
+        return self.result(self.command(options, text, ranks))
 
     def read(self, path: str) -> bytes:
         return (self.folder / path).read_bytes()

@@ -1,14 +1,12 @@
 """retape-vision on a made-up data set that is quick to learn. RETAPE_VISION names the program."""
 
 import gzip
-import json
 import os
 import random
 import struct
-import subprocess
-import tempfile
 import unittest
-from pathlib import Path
+
+from harness import ProgramCase
 
 PROGRAM = os.environ["RETAPE_VISION"]
 SIDE = 28
@@ -19,10 +17,14 @@ def idx(data: bytes, *shape: int) -> bytes:
     return struct.pack(f">HBB{len(shape)}I", 0, 8, len(shape), *shape) + data
 
 
-class Vision(unittest.TestCase):
+def command(options: str) -> list[str]:
+    return [PROGRAM, *options.split()]
+
+
+class Vision(ProgramCase):
     def setUp(self) -> None:
         """Each class is a pattern of its own under noise. The test set is gzipped, and no count fills its batches."""
-        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        super().setUp()
         draws = random.Random(1)
         patterns = [[draws.choice((0, 200)) for _ in range(SIDE * SIDE)] for _ in range(CLASSES)]
         for split, count, suffix, pack in (("train", 250, "", bytes), ("t10k", 50, ".gz", gzip.compress)):
@@ -31,34 +33,23 @@ class Vision(unittest.TestCase):
             (self.folder / f"{split}-images-idx3-ubyte{suffix}").write_bytes(pack(idx(pixels, count, SIDE, SIDE)))
             (self.folder / f"{split}-labels-idx1-ubyte{suffix}").write_bytes(pack(idx(labels, count)))
 
-    def execute(self, options: str) -> subprocess.CompletedProcess[str]:
-        command = [PROGRAM, *options.split()]
-        return subprocess.run(command, cwd=self.folder, capture_output=True, text=True, timeout=600)
-
-    def refuse(self, options: str, cause: str) -> None:
-        done = self.execute(f"--model mlp {options}")
-        self.assertEqual(done.returncode, 1, done.stderr)
-        self.assertIn(cause, done.stderr.splitlines()[-1])
-
     def test_every_model_learns(self) -> None:
         for model in ("mlp", "cnn", "vit"):
             with self.subTest(model=model):
-                done = self.execute(f"--model {model} --data . --epochs 8 --json result.json")
-                self.assertEqual(done.returncode, 0, done.stderr)
-                result = json.loads((self.folder / "result.json").read_text())
+                result = self.result(command(f"--model {model} --data . --epochs 8"))
                 self.assertEqual(result["steps"], 16)
                 self.assertGreater(result["test_accuracy"], 0.9)
 
     def test_missing_data_says_how_to_get_it(self) -> None:
-        self.refuse("--data elsewhere", "apt install dataset-fashion-mnist")
+        self.refuse(command("--model mlp --data elsewhere"), "apt install dataset-fashion-mnist")
 
     def test_labels_that_do_not_fit_are_refused(self) -> None:
         for labels in (bytes(249), bytes([CLASSES] * 250)):
             (self.folder / "train-labels-idx1-ubyte").write_bytes(idx(labels, len(labels)))
-            self.refuse("--data .", "must hold 250 labels from 0 to 9")
+            self.refuse(command("--model mlp --data ."), "must hold 250 labels from 0 to 9")
 
     def test_the_results_do_not_replace_the_data(self) -> None:
-        self.refuse("--data . --steps 1 --json t10k-labels-idx1-ubyte.gz", "would be overwritten")
+        self.refuse(command("--model mlp --data . --steps 1 --json t10k-labels-idx1-ubyte.gz"), "would be overwritten")
 
 
 if __name__ == "__main__":
