@@ -61,19 +61,25 @@ template <class Kernel>
 RowEntry<Kernel> cluster_entry(bool tidy);
 inline constexpr int kMaxCluster = 16;
 
+/// Whether every row and vector is made of whole, aligned packs.
+template <class Kernel>
+bool is_tidy(const Kernel& kernel, std::int64_t width) {
+  return width % kPackSize<typename Kernel::Element> == 0 && kernel.out.has_aligned_rows() &&
+         kernel.is_aligned_otherwise() &&
+         std::ranges::all_of(kernel.inputs, [](const auto& input) { return input.has_aligned_rows(); });
+}
+
 /// A planned launch. Planning comes first, because the scratch for column sums depends on it.
 template <class Kernel>
 class RowLaunch {
  public:
   RowLaunch(const Kernel& kernel, const Shape& shape, bool sums_columns = false) {
-    constexpr int kSize = kPackSize<typename Kernel::Element>;
     // AMD's 64 KiB of shared memory cannot hold a full block's packs of two inputs.
     constexpr bool kMayStageOne = !kNvidiaTiers && Kernel::kReduces && Kernel::kInputs > 1 && Kernel::kPacks == 4;
-    bool tidy = shape[1] % kSize == 0 && kernel.out.has_aligned_rows() && kernel.is_aligned_otherwise();
-    for (const auto& input : kernel.inputs) tidy = tidy && input.has_aligned_rows();
+    const bool tidy = is_tidy(kernel, shape[1]);
     const RowProblem problem{.rows = shape[0],
                              .width = shape[1],
-                             .pack_size = kSize,
+                             .pack_size = kPackSize<typename Kernel::Element>,
                              .most_packs = Kernel::kPacks,
                              .turns = kernel.turns(),
                              .inputs = Kernel::kInputs - (kernel.inputs.back().data == nullptr ? 1 : 0),

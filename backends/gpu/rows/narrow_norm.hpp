@@ -16,10 +16,9 @@ template <class T, bool kCentered>
 bool is_narrow(const Norm<T, kCentered>& norm, std::int64_t rows, std::int64_t width) {
   // Over several waves, short rows keep too few bytes in flight.
   if (width <= kNarrowWidth / 2 && rows > 16 * std::int64_t{properties().multiprocessors}) return false;
-  if (norm.gain.weight.data == nullptr || (kCentered && norm.bias.data == nullptr) || rows > kMaxBlocks) return false;
-  const bool same_dtype = sizeof(T) == 4 || !(norm.gain.weight.wide || (kCentered && norm.bias.wide));
-  return width <= kNarrowWidth && width % kPackSize<T> == 0 && same_dtype && norm.is_aligned_otherwise() &&
-         norm.inputs[0].has_aligned_rows() && norm.inputs[1].has_aligned_rows() && norm.out.has_aligned_rows();
+  const auto is_plain = [](const ColumnVector& x) { return x.data != nullptr && x.wide == (sizeof(T) == 4); };
+  return width <= kNarrowWidth && rows <= kMaxBlocks && is_plain(norm.gain.weight) &&
+         (!kCentered || is_plain(norm.bias)) && !norm.dropout.active && is_tidy(norm, width);
 }
 
 /// A lane holds kHeld elements, of which only the last kNarrowStep may lie beyond the row. It loads others of the row

@@ -113,8 +113,9 @@ struct CrossEntropy : RowKernel<T, 16, 1, Logits> {
     if (presumed_unit && *upstream == 1) return;
     team.start();
     const float weight = factor != nullptr ? *factor : 1;
-    for (std::int64_t upcoming = team.upcoming(targets); team.next(); team.refill()) {
-      const std::int64_t target = team.take(upcoming, targets);
+    for (std::int64_t following = team.following(targets); team.next(); team.refill()) {
+      const std::int64_t target = following;
+      following = team.following(targets);
       const bool counts = target != ignore_index && target >= 0 && target < classes;
       if (!counts && team.leads()) {
         if (target != ignore_index) bad_target.report(target, classes);
