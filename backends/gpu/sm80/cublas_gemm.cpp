@@ -89,7 +89,8 @@ class Plan {
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
       check(cublasLtMatmulPreferenceSetAttribute(&preference, name, &value, sizeof value));
     };
-    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{24} << 20);
+    // Offered less, the library may choose a kernel that is 200 times slower, even where the fast one needs little.
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{32} << 20);
     // The other ways to split k round partial sums to 16 bits.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.b.alignment);
@@ -103,6 +104,9 @@ class Plan {
                                                                  wanted_algorithms, algorithms_.data(), &found);
     if (status != CUBLAS_STATUS_NOT_SUPPORTED && status != CUBLAS_STATUS_INVALID_VALUE) check(status);
     algorithms_.resize(status == CUBLAS_STATUS_SUCCESS ? found : 0);
+    // The largest workspaces gain little, and would show in the peak memory.
+    const auto is_greedy = [](const auto& algorithm) { return algorithm.workspaceSize > std::size_t{24} << 20; };
+    if (!std::ranges::all_of(algorithms_, is_greedy)) std::erase_if(algorithms_, is_greedy);
   }
 
   bool is_possible() const { return !algorithms_.empty(); }
@@ -219,7 +223,7 @@ class Library {
   cublasLtHandle_t handle_ = nullptr;
   std::mutex mutex_;
   std::map<Problem, Plan> plans_;
-  /// For the whole process, so that neither start-up nor ever-changing shapes pay much.
+  /// For the life of the process, so that neither start-up nor ever-changing shapes pay much.
   std::chrono::nanoseconds timing_left_ = std::chrono::seconds(1);
 };
 
