@@ -41,6 +41,7 @@ struct Record {
   std::string name;
   std::string module;
   std::uint64_t sequence = 0;
+  bool deterministic = false;
   std::vector<std::shared_ptr<AutogradState>> inputs;  // null where no gradient is wanted
   std::vector<TensorType> outputs;
   std::vector<Saved> saved;

@@ -109,17 +109,19 @@ class Playback {
   }
 
  private:
-  /// Makes errors and observers speak of a record's backward.
+  /// Makes errors and observers speak of a record's backward, which is deterministic if its forward was.
   struct RecordScope {
     RecordScope(const Record& record, bool observed)
         : module(context().module, record.module),
           in_backward(context().in_backward, true),
           observer(context().observer, observed ? context().observer : nullptr),
+          deterministic(modes().deterministic, modes().deterministic || record.deterministic),
           op(record.name) {}
 
     ScopedValue<std::string_view> module;
     ScopedValue<bool> in_backward;
     ScopedValue<Observer*> observer;
+    ScopedValue<bool> deterministic;
     OpScope op;
   };
 

@@ -48,6 +48,7 @@ void record(std::string_view name, const std::vector<Tensor>& inputs, const std:
   made->name = name;
   made->module = detail::context().module;
   made->sequence = detail::next_sequence();
+  made->deterministic = detail::modes().deterministic;
   made->backward = std::move(backward);
   made->inputs.reserve(inputs.size());
   for (const Tensor& input : inputs) made->inputs.push_back(needs_grad(input) ? input.state().autograd : nullptr);

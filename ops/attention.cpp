@@ -87,7 +87,6 @@ struct Call {
   bool causal = false;
   bool top_left = false;
   std::int64_t window = 0;
-  bool deterministic = false;
 
   bool has_scores() const { return problem.batch > 0 && problem.heads > 0 && problem.queries > 0 && problem.keys > 0; }
   detail::View scores_view(const Tensor& x) const { return detail::view(x, problem.scores()); }
@@ -158,7 +157,7 @@ struct Call {
                                                .dv = rows_view(dv),
                                                .dlse = detail::view(dlse),
                                                .dbias = scores_view(dbias),
-                                               .deterministic = deterministic || detail::modes().deterministic};
+                                               .deterministic = detail::modes().deterministic};
     detail::backend(dout).attention().backward(args(tensors), gradients);
     step.give(kQ, std::move(dq));
     step.give(kK, std::move(dk));
@@ -181,11 +180,8 @@ void check_has_kernel(const Tensor& q) {
 AttentionResult fused(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options,
                       bool give_lse) {
   const detail::OpScope scope("attention");
-  const Call call{.problem = {q, k, v, options},
-                  .causal = options.causal,
-                  .top_left = options.top_left,
-                  .window = options.window,
-                  .deterministic = detail::modes().deterministic};
+  const Call call{
+      .problem = {q, k, v, options}, .causal = options.causal, .top_left = options.top_left, .window = options.window};
   check_has_kernel(q);
 
   std::vector<Tensor> tensors(kSlots);

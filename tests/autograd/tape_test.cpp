@@ -229,3 +229,19 @@ TEST_CASE("recomputation passes undefined tensors in and out", "[device]") {
   CHECK(!outputs[0].defined());
   CHECK(close(x.grad(), {6}));
 }
+
+TEST_CASE("backward is deterministic if forward was, also after the scope has ended") {
+  const bool asked = GENERATE(false, true);
+  const Tensor x = ones({}).requires_grad_(), y = ones({});
+  bool seen = !asked;
+  {
+    const Deterministic mode(asked);
+    record("probe", {x}, {y}, {}, [&](Backward& step) {
+      seen = detail::modes().deterministic;
+      step.give(0, step.grad());
+    });
+  }
+  y.backward();
+  CHECK(seen == asked);
+  CHECK(!detail::modes().deterministic);
+}
