@@ -9,7 +9,8 @@ namespace retape {
 
 /// The step for one set of shapes and modes.
 struct CapturedStep::Recording {
-  detail::Modes modes;
+  detail::Modes modes = detail::modes();
+  detail::Tier highest_tier = detail::context().highest_tier;
   std::vector<Tensor> arguments;
   Tensor random;
   std::uint64_t draws = 0;
@@ -21,7 +22,8 @@ struct CapturedStep::Recording {
     const auto alike = [](const Tensor& a, const Tensor& b) {
       return a.shape() == b.shape() && a.dtype() == b.dtype();
     };
-    return modes == detail::modes() && std::ranges::equal(arguments, given, alike);
+    return modes == detail::modes() && highest_tier == detail::context().highest_tier &&
+           std::ranges::equal(arguments, given, alike);
   }
 
   /// False once a tensor that the step uses has been given other memory, as when a module is moved.
@@ -102,7 +104,7 @@ Tensor CapturedStep::run(const std::vector<Tensor>& arguments) {
   const auto found = std::ranges::find_if(recordings_, [&](const auto& known) { return known->serves(arguments); });
   if (found == recordings_.end()) {
     // Whatever a first call sets up, such as gradients and optimizer state, must not be part of the graph.
-    auto recording = std::make_shared<Recording>(Recording{.modes = detail::modes(), .arguments = on_device()});
+    auto recording = std::make_shared<Recording>(Recording{.arguments = on_device()});
     Tensor result = owned(recording->call(function_));
     recordings_.push_back(std::move(recording));
     return result;

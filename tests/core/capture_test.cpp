@@ -1,5 +1,6 @@
 #include <retape/autograd/leaf.hpp>
 #include <retape/core/capture.hpp>
+#include <retape/core/context.hpp>
 #include <retape/core/modes.hpp>
 #include <retape/core/random.hpp>
 #include <retape/ops/ops.hpp>
@@ -119,4 +120,13 @@ TEST_CASE("what a replay could not repeat throws, and leaves the device usable",
   differentiate(x);
   CHECK_THAT(error_of<CaptureError>([&] { differentiate(x); }), contains("first gradient"));
   CHECK(close(x + 1, {2}));
+}
+
+TEST_CASE("a step is recorded again under another limit on the kernels", "[gpu]") {
+  int runs = 0;
+  auto step = capture(device(), [&] { return ones({1}, {.device = device()}) * ++runs; });
+  for (int i = 0; i < 3; ++i) step();
+  CHECK(runs == 2);
+  const detail::ScopedValue limit(detail::context().highest_tier, detail::Tier::portable);
+  CHECK(step().item<float>() == 3);
 }
