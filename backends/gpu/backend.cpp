@@ -1,3 +1,4 @@
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <retape/backends/gpu/backend.hpp>
@@ -29,6 +30,13 @@ const Census& census() {
 }
 
 class GpuBackend;
+
+/// Unlike a thread's id, it is never used again.
+std::uint64_t thread_number() {
+  static std::atomic<std::uint64_t> count = 0;
+  thread_local const std::uint64_t number = ++count;
+  return number;
+}
 
 struct ThreadState {
   GpuBackend* active = nullptr;
@@ -70,12 +78,17 @@ class GpuBackend final : public Backend {
   void synchronize() override {
     check(RETAPE_API(StreamSynchronize)(stream_), "finish its work");
     const std::lock_guard lock(mutex_);
+    if (const auto missed = missed_errors_.extract(thread_number())) throw IndexError(missed.mapped());
     const char* what = bad_index_->what;
     if (what == nullptr) return;
     const std::int64_t value = bad_index_->value, limit = bad_index_->limit;
+    const std::uint64_t author = bad_index_->author;
     bad_index_->what = nullptr;
-    throw IndexError(limit < 0 ? fmt::format("{} is out of range", what)
-                               : fmt::format("{} {} is outside [0, {})", what, value, limit));
+    const std::string message = limit < 0 ? fmt::format("{} is out of range", what)
+                                          : fmt::format("{} {} is outside [0, {})", what, value, limit);
+    // This thread may be reading the bad result, and so may the one that made it.
+    if (author != thread_number()) missed_errors_.try_emplace(author, message);
+    throw IndexError(message);
   }
 
   std::unique_ptr<Event> record_event() override {
@@ -160,7 +173,7 @@ class GpuBackend final : public Backend {
   /// The kernel hands back a pointer to the text, long after the op has returned, so the text is kept.
   BadIndexFlag flag(std::string text) {
     const std::lock_guard lock(mutex_);
-    return {bad_index_, index_names_.insert(std::move(text)).first->c_str()};
+    return {bad_index_, index_names_.insert(std::move(text)).first->c_str(), thread_number()};
   }
 
   const Device device;
@@ -175,6 +188,7 @@ class GpuBackend final : public Backend {
   std::unordered_map<const void*, bool> prepared_;
   std::map<std::tuple<const void*, int, std::size_t, int>, int> resident_;
   std::unordered_set<std::string> index_names_;
+  std::map<std::uint64_t, std::string> missed_errors_;  // by thread_number()
 };
 
 GpuBackend& active() { return *this_thread().active; }

@@ -72,18 +72,21 @@ void launch_kernel(const void* kernel, const LaunchConfig& config, void** argume
 struct BadIndexRecord {
   const char* what;
   std::int64_t value, limit;
+  std::uint64_t author;  // the host thread that queued the kernel
 };
 
 /// A kernel argument. A report makes the next synchronisation throw IndexError.
 struct BadIndexFlag {
   volatile BadIndexRecord* record = nullptr;
   const char* what = nullptr;
+  std::uint64_t author = 0;
 
   /// `value` is outside [0, limit). Without a limit, the message has no numbers.
   RETAPE_HOST_DEVICE void report(std::int64_t value = 0, std::int64_t limit = -1) const {
     if (record->what != nullptr) return;
     record->value = value;
     record->limit = limit;
+    record->author = author;
     record->what = what;
   }
 };

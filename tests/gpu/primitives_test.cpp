@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <functional>
+#include <future>
 #include <retape/core/context.hpp>
 #include <retape/core/random.hpp>
 #include <retape/core/raw.hpp>
@@ -199,6 +200,13 @@ TEST_CASE("a bad index is reported once, by name and value, and the device goes 
   CHECK(error_of<IndexError>([] { device().synchronize(); }) == "embedding: index 7 is outside [0, 4)");
   CHECK_NOTHROW(device().synchronize());
   CHECK(close(rows + 1, {1}));
+}
+
+TEST_CASE("a bad index reaches the thread that caused it, even if another sees it first", "[gpu]") {
+  embedding(full({3}, 7, {i64, device()}), ones({4, 8}, {f32, device()}));
+  CHECK_THROWS_AS(std::async(std::launch::async, [] { device().synchronize(); }).get(), IndexError);
+  CHECK(error_of<IndexError>([] { device().synchronize(); }) == "embedding: index 7 is outside [0, 4)");
+  CHECK_NOTHROW(device().synchronize());
 }
 
 TEST_CASE("uploads larger than the staging ring arrive whole", "[gpu]") {
