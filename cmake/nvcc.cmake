@@ -14,7 +14,7 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES ${cards} CACHE STRING "The NVIDIA architectures to build for, 80 or later")
 endif()
 enable_language(CUDA)
-find_package(CUDAToolkit 12 REQUIRED)
+find_package(CUDAToolkit 12.5 REQUIRED)
 
 function(retape_use_nvcc target)
   # CMake 3.25 drops CUDA_STANDARD 20, hence the flag.

@@ -24,6 +24,9 @@ const Census& census() {
       return {0, fmt::format("no card or no usable driver was found ({})", RETAPE_API(GetErrorString)(status))};
     }
     std::string why_none = api::why_unusable(0);
+    if (!why_none.empty() && devices > 1)
+      why_none += fmt::format("; that is the first of {} cards, and {}_VISIBLE_DEVICES chooses others", devices,
+                              kDeviceKind == DeviceKind::cuda ? "CUDA" : "HIP");
     return {why_none.empty() ? devices : 0, std::move(why_none)};
   }();
   return found;
