@@ -23,7 +23,7 @@ void note_use(const std::shared_ptr<Storage>& storage, Device device, bool writt
   use.written |= written;
 }
 
-Branch::Branch(Device device, const std::vector<Tensor>& shared) {
+Branch::Branch(Device device, std::initializer_list<Tensor> shared) {
   CaptureState* capture = context().capture;
   if (capture == nullptr || capture->device != device || capture->on_branch) return;
   join_branch();  // one at a time, so that little memory is held

@@ -39,7 +39,7 @@ struct CaptureState {
 /// scope must only read. Any other use of a tensor that the scope touched waits for it. Without a capture it is idle.
 class [[nodiscard]] Branch {
  public:
-  Branch(Device device, const std::vector<Tensor>& shared);
+  Branch(Device device, std::initializer_list<Tensor> shared);
   ~Branch();
   Branch(const Branch&) = delete;
   Branch& operator=(const Branch&) = delete;

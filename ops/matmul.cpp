@@ -88,7 +88,7 @@ Tensor dense(std::string_view name, const Tensor& x, const Tensor& weight, bool 
            constexpr std::int64_t kLargeProduct = std::int64_t{1} << 34;
            std::optional<Branch> branch;
            if (step.needs(1) && rows * weight_shape.numel() < kLargeProduct)
-             branch.emplace(dy.device(), std::vector{dy, step.saved(0)});
+             branch.emplace(dy.device(), std::initializer_list<Tensor>{dy, step.saved(0)});
            give_summed(step, 2, dy, {width});
            if (transposed) give_product(step, 1, weight_shape, {dy, true}, {step.saved(0)});
            else give_product(step, 1, weight_shape, {step.saved(0), true}, {dy});

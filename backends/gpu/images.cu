@@ -1,7 +1,7 @@
 // Every thread gathers one result, so nothing here needs atomics and every sum has a fixed order.
 
 #include <retape/backends/gpu/backend.hpp>
-#include <retape/backends/gpu/kernel.hpp>
+#include <retape/backends/gpu/elements.hpp>
 #include <retape/core/kernels/images.hpp>
 
 namespace retape::detail::gpu {
@@ -16,10 +16,6 @@ template <class F>
 void dispatch_floating(DType dtype, const F& function) {
   if (dtype == f64) function(double{});
   else dispatch_float(dtype, function);
-}
-
-LaunchConfig thread_for_each(std::int64_t count) {
-  return {.grid = capped_blocks(count, kBlock), .block = kBlock, .early = true};
 }
 
 /// Element `index` of planes that have `size` elements in rows of `width`.
@@ -176,7 +172,7 @@ class Images final : public ImageKernels {
     const std::int64_t count = patches.shape.numel() / windows.taps();
     dispatch_floating(planes.dtype, [&](auto zero) {
       using T = decltype(zero);
-      launch(unfold_kernel<T>, thread_for_each(count), patches.as<T>(), planes.as<T>(), windows, count);
+      launch(unfold_kernel<T>, one_thread_each(count), patches.as<T>(), planes.as<T>(), windows, count);
     });
   }
 
@@ -184,7 +180,7 @@ class Images final : public ImageKernels {
     const std::int64_t count = planes.shape.numel();
     dispatch_floating(planes.dtype, [&](auto zero) {
       using T = decltype(zero);
-      launch(fold_kernel<T>, thread_for_each(count), planes.as<T>(), patches.as<Wide<T>>(), windows, count);
+      launch(fold_kernel<T>, one_thread_each(count), planes.as<T>(), patches.as<Wide<T>>(), windows, count);
     });
   }
 
@@ -192,7 +188,7 @@ class Images final : public ImageKernels {
     const std::int64_t count = out.shape.numel();
     dispatch_floating(x.dtype, [&](auto zero) {
       using T = decltype(zero);
-      launch(max_pool_kernel<T>, thread_for_each(count), out.as<T>(), winners.as<int>(), x.as<T>(), windows, count);
+      launch(max_pool_kernel<T>, one_thread_each(count), out.as<T>(), winners.as<int>(), x.as<T>(), windows, count);
     });
   }
 
@@ -200,7 +196,7 @@ class Images final : public ImageKernels {
     const std::int64_t count = dx.shape.numel();
     dispatch_floating(dy.dtype, [&](auto zero) {
       using T = decltype(zero);
-      launch(max_pool_backward_kernel<T>, thread_for_each(count), dx.as<T>(), dy.as<T>(), winners.as<int>(), windows,
+      launch(max_pool_backward_kernel<T>, one_thread_each(count), dx.as<T>(), dy.as<T>(), winners.as<int>(), windows,
              count);
     });
   }

@@ -75,18 +75,11 @@ inline void commit_copies() {}
 template <int kPending>
 void await_copies() {}
 
-inline void sync_warp() { emulator::exchange_in_warp({}); }
 inline std::uint32_t shuffle_word(std::uint32_t x, int lane) {
   return emulator::exchange_in_warp({x})[lane & (kWarpSize - 1)].word;
 }
 inline std::uint32_t shuffle_word_xor(std::uint32_t x, int mask) {
   return shuffle_word(x, static_cast<int>(threadIdx.x) ^ mask);
-}
-inline std::uint64_t ballot(bool vote) {
-  const emulator::Offer* votes = emulator::exchange_in_warp({vote ? 1U : 0U});
-  std::uint64_t bits = 0;
-  for (int lane = 0; lane < kWarpSize; ++lane) bits |= std::uint64_t{votes[lane].word} << lane;
-  return bits;
 }
 
 inline float to_float(BFloat16 x) { return static_cast<float>(x); }
@@ -97,10 +90,8 @@ template <class T>
 }
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
-inline float fast_log2(float x) { return std::log2(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 inline float fast_rsqrt(float x) { return 1 / std::sqrt(x); }
-inline float fast_tanh(float x) { return std::tanh(x); }
 
 template <class T>
 [[gnu::noinline]] std::array<float, 4> mfma(std::uint64_t a, std::uint64_t b, std::array<float, 4> c) {

@@ -145,7 +145,7 @@ void backward_together(const AttentionArgs& args, const AttentionGradients& grad
 
 void attention_backward(const AttentionArgs& args, const AttentionGradients& gradients,
                         const std::vector<Sequence>& sequences) {
-  context().kernel = "cpu flash";
+  context().kernel = "attention-cpu";
   // Sequences or heads that add to the same elements of dbias take turns, so that every sum has a fixed order.
   const View& dbias = gradients.dbias;
   const std::int64_t kv_heads = args.k.shape[1], heads = dbias && dbias.strides[1] == 0 ? 1 : kv_heads;

@@ -97,7 +97,7 @@ class Forward : TileWorker<T> {
 template <class T>
 void forward(const AttentionArgs& args, const std::vector<Sequence>& sequences) {
   const bool decoding = args.visibility.queries <= kMostDecodingQueries && args.dropout.query_words == nullptr;
-  context().kernel = decoding ? "cpu decode" : "cpu flash";
+  context().kernel = decoding ? "attention-cpu-decode" : "attention-cpu";
   const std::int64_t heads = args.q.shape[1], group = heads / args.k.shape[1], step = decoding ? 1 : kTile;
   const auto heads_at = [&](std::int64_t head) {
     return decoding ? std::min(kDecodingHeads, group - head % group) : 1;

@@ -84,7 +84,7 @@ void ScalarRowKernels::scale(const GradientSink& out, const View& values, const 
 }
 
 void ScalarRowKernels::rope(const RopeArgs& args) {
-  context().kernel = "cpu";
+  context().kernel = "rows-cpu";
   const View& any = args.q ? args.q : args.k;
   with_floating_type(any.dtype, [&](auto zero) { rope_in<decltype(zero)>(args, any.shape); });
 }

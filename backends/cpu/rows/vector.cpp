@@ -281,7 +281,7 @@ void bias_gelu(const View& result, const GradientSink& dbias, const View& dy, co
 /// Calls action(T{}) with the type in which x is computed.
 template <class Action>
 void run(const View& x, const Action& action) {
-  context().kernel = "cpu";
+  context().kernel = "rows-cpu";
   if (x.dtype == f64) action(double{});
   else action(float{});
 }

@@ -1,4 +1,3 @@
-#include <retape/backends/gpu/attention/portable.hpp>
 #include <retape/backends/gpu/attention/tiers.hpp>
 #include <retape/backends/gpu/backend.hpp>
 #include <retape/backends/gpu/runtime.hpp>

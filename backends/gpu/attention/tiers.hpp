@@ -1,12 +1,19 @@
 #pragma once
 
-// Attention on NVIDIA's tensor cores. Each `serves` says whether the functions after it take these arguments.
+// Attention's tiers of kernels. Each `serves` says whether the functions after it take these arguments.
 
+#include <retape/backends/gpu/runtime.hpp>
 #include <retape/core/kernels/attention.hpp>
 
 namespace retape::detail::gpu {
 
-/// mma.sync, for Ampere and later: every dtype, option and alignment. Both passes are deterministic.
+inline BadIndexFlag bad_sequence_flag() { return bad_index_flag("a key length or sequence offset"); }
+
+/// For any GPU and any arguments, on AMD's matrix cores where there are some.
+void portable_attention_forward(const AttentionArgs& args);
+void portable_attention_backward(const AttentionArgs& args, const AttentionGradients& gradients);
+
+/// mma.sync, for Ampere and later: every dtype, option and alignment.
 namespace sm80 {
 bool serves_attention(const AttentionArgs& args);
 /// Whether there are so few queries that heads share a tile and blocks split the keys.

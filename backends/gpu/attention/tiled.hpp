@@ -4,7 +4,7 @@
 // head, so nothing is summed across blocks: backward takes one kernel for dq, and one for dk and dv.
 
 #include <limits>
-#include <retape/backends/gpu/attention/portable.hpp>
+#include <retape/backends/gpu/attention/tiers.hpp>
 #include <retape/backends/gpu/elements.hpp>
 #include <retape/backends/gpu/gemm/tiles.hpp>
 

@@ -4,7 +4,7 @@
 
 namespace retape::detail::gpu {
 
-/// Each file of this folder, and gemm/, defines a few of these.
+/// Each file of this folder defines a few of these.
 class GpuPrimitives final : public Primitives {
  public:
   void fill(const View& out, Scalar value) override;

@@ -1,3 +1,4 @@
+#include <retape/backends/gpu/fast_math.hpp>
 #include <retape/backends/gpu/primitives/map.hpp>
 #include <retape/backends/gpu/primitives/primitives.hpp>
 
@@ -5,9 +6,7 @@ namespace retape::detail::gpu {
 namespace {
 
 /// Far better than 16 bits need, in few enough instructions to stay bound by memory.
-struct NarrowMath : StandardMath<float> {
-  __device__ __forceinline__ static float exp(float x) { return fast_exp2(x * kLog2E); }
-  __device__ __forceinline__ static float sigmoid(float x) { return fast_reciprocal(1 + exp(-x)); }
+struct NarrowMath : FastMath {
   /// Abramowitz and Stegun, 7.1.26: within 2e-7.
   __device__ __forceinline__ static float erf(float x) {
     const float t = fast_reciprocal(1 + 0.3275911F * fabsf(x));

@@ -1,14 +1,9 @@
+#include <retape/backends/gpu/fast_math.hpp>
 #include <retape/backends/gpu/rows/kernels.hpp>
 #include <retape/backends/gpu/rows/launch.hpp>
-#include <retape/core/kernels/formulas.hpp>
 
 namespace retape::detail::gpu {
 namespace {
-
-struct FastMath : StandardMath<float> {
-  __device__ __forceinline__ static float exp(float x) { return fast_exp2(x * kLog2E); }
-  __device__ __forceinline__ static float sigmoid(float x) { return fast_reciprocal(1 + exp(-x)); }
-};
 
 template <UnaryOp kOp>
 __device__ __forceinline__ float activation(float x) {

@@ -14,9 +14,10 @@ struct RowKernel {
   using Summary = RowSummary;  // what a row is reduced to, if anything
   static constexpr int kPacks = kPacksHeld, kInputs = kInputCount;
   static constexpr bool kReduces = !std::is_void_v<Summary>;
-  // A kernel may hide these two, and the last two functions.
+  // A kernel may hide these three, and the last two functions.
   static constexpr int kBlocks = 1;  // of the largest size, that one multiprocessor's registers must hold
   static constexpr bool kKeepsColumns = false;
+  static constexpr bool kMayCluster = kReduces;
 
   std::array<Matrix<T>, kInputs> inputs{};  // only the last may be absent
   Matrix<T> out{};
@@ -89,12 +90,12 @@ class RowLaunch {
                              .sums_columns = sums_columns,
                              .may_stage_one = kMayStageOne && tidy};
     const Properties& device = properties();
-    const int cluster = kNvidiaTiers && tier() == Tier::hopper ? kMaxCluster : 1;
+    const int cluster = Kernel::kMayCluster && kNvidiaTiers && tier() == Tier::hopper ? kMaxCluster : 1;
     plan_ = plan_rows(problem, {device.warp_size, device.multiprocessors, device.shared_limit, cluster});
     config_ = {.grid = plan_.slices, .block = plan_.block(), .shared_bytes = plan_.shared_bytes(), .early = true};
     if constexpr (Kernel::kReduces) entry_ = row_entry<Kernel, MemoryLink<typename Kernel::Summary>>(tidy);
     else entry_ = row_entry<Kernel, NoLink>(tidy);
-    if constexpr (Kernel::kReduces && kNvidiaTiers) {
+    if constexpr (Kernel::kMayCluster && kNvidiaTiers) {
       if (plan_.exchange == Exchange::cluster) {
         entry_ = cluster_entry<Kernel>(tidy);
         config_.cluster = plan_.slices;

@@ -171,7 +171,8 @@ struct Projections {
 template <class T, int kPacksHeld = 2>
 struct NormBackward : RowKernel<T, kPacksHeld, 3, Projections> {
   static constexpr bool kKeepsColumns = true;
-  static constexpr bool kMayDrop = kPacksHeld == 2;  // more packs leave no registers for it
+  static constexpr bool kMayDrop = kPacksHeld == 2;     // more packs leave no registers for it
+  static constexpr bool kMayCluster = kPacksHeld == 2;  // more are for cards without clusters
   Gain gain;
   const float *means, *rstds;  // RMSNorm has no means
   float inverse_width;

@@ -4,11 +4,10 @@
 
 #include <cfloat>
 #include <cmath>
+#include <retape/backends/gpu/fast_math.hpp>
 #include <retape/backends/gpu/rows/launch.hpp>
 
 namespace retape::detail::gpu {
-
-__device__ __forceinline__ float fast_exp(float x) { return fast_exp2(x * kLog2E); }
 
 /// The sum of exp(x - maximum). The maximum is never -inf, so that differences of maxima are never NaN.
 struct Exponentials {

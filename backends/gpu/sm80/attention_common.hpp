@@ -2,6 +2,7 @@
 
 // What the mma.sync attention kernels share. Each keeps a tile of rows, queries or keys, and streams the other side.
 
+#include <retape/backends/gpu/sm80/attention_softmax.hpp>
 #include <retape/backends/gpu/sm80/mma.hpp>
 
 namespace retape::detail::gpu::sm80 {

@@ -66,7 +66,7 @@ void run(const AttentionArgs& args) {
     scratch.emplace(current_device(), parts * queries * (sizeof(float2) + args.q.shape[3] * sizeof(float)));
     params.partials = {scratch->data<float>() + 2 * parts * queries, scratch->data<float2>(), queries};
   }
-  context().kernel = parts > 1 ? "sm80 mma split keys" : L::kGeneral ? "sm80 mma general" : "sm80 mma";
+  context().kernel = parts > 1 ? "attention-mma-split-keys" : L::kGeneral ? "attention-mma-general" : "attention-mma";
   launch_forward<L>(params, parts);
   if (parts > 1)
     launch(combine_parts_kernel<typename L::Element>, {.grid = queries, .block = L::kDim, .early = true}, args,

@@ -13,7 +13,7 @@ __global__ void convert_bias_gradient_kernel(const __grid_constant__ BiasGradien
 
 template <class L>
 void run(const BackwardParams& params) {
-  context().kernel = L::kGeneral ? "sm80 mma general" : "sm80 mma";
+  context().kernel = L::kGeneral ? "attention-mma-general" : "attention-mma";
   BiasGradient dbias{params.gradients.dbias};
   std::int64_t count = 1;
   std::uint64_t terms = 1;

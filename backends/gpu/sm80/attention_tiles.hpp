@@ -2,6 +2,7 @@
 
 // How the tensor-core kernels cut attention into tiles, and which of those are visible.
 
+#include <retape/backends/gpu/attention/tiers.hpp>
 #include <retape/backends/gpu/kernel.hpp>
 #include <retape/core/kernels/attention.hpp>
 
@@ -118,7 +119,6 @@ __device__ __forceinline__ bool sequences_are_valid(const Visibility& visibility
   if (!valid) flag.report();
   return __syncthreads_and(valid) != 0;
 }
-inline BadIndexFlag bad_sequence_flag() { return bad_index_flag("a key length or sequence offset"); }
 
 /// Whether every row of a [batch, heads, length, dim] view is made of whole, aligned 16-byte chunks.
 inline bool has_aligned_rows(const View& x) {

@@ -385,8 +385,13 @@ void run_for_shape(const AttentionArgs& args, const AttentionGradients& gradient
 
 }  // namespace
 
+bool serves_attention(const AttentionGradients& gradients) {
+  return has_tensor_map(gradients.dout) && has_aligned_rows(gradients.dq) && has_aligned_rows(gradients.dk) &&
+         has_aligned_rows(gradients.dv);
+}
+
 void attention_backward(const AttentionArgs& args, const AttentionGradients& gradients) {
-  context().kernel = "sm90 wgmma";
+  context().kernel = "attention-wgmma";
   if (args.q.dtype == f32) return f32_attention_backward(args, gradients);
   (args.q.dtype == f16 ? run_for_shape<Half> : run_for_shape<BFloat16>)(args, gradients);
 }

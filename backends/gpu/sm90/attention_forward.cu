@@ -3,6 +3,7 @@
 // cores multiply the previous block's weights by its values.
 
 #include <retape/backends/gpu/attention/tiers.hpp>
+#include <retape/backends/gpu/sm80/attention_softmax.hpp>
 #include <retape/backends/gpu/sm90/wgmma.hpp>
 
 namespace retape::detail::gpu::sm90 {
@@ -268,8 +269,15 @@ void run_for_shape(const AttentionArgs& args) {
 
 }  // namespace
 
+bool serves_attention(const AttentionArgs& args) {
+  const bool fits =
+      args.q.dtype == f32 ? args.q.shape[3] <= 64 && args.dropout.query_words == nullptr : args.q.shape[3] <= 128;
+  return fits && !args.bias && !args.mask && has_plain_scale(args) && has_tensor_map(args.q) &&
+         has_tensor_map(args.k) && has_tensor_map(args.v) && has_aligned_rows(args.out);
+}
+
 void attention_forward(const AttentionArgs& args) {
-  context().kernel = "sm90 wgmma";
+  context().kernel = "attention-wgmma";
   if (args.q.dtype == f32) return f32_attention_forward(args);
   const bool dropout = args.dropout.query_words != nullptr;
   if (args.q.dtype == f16) dropout ? run_for_shape<Half, true>(args) : run_for_shape<Half, false>(args);

@@ -2,6 +2,7 @@
 
 // What the three kernels of Hopper's attention backward hand to each other, for each tile of queries.
 
+#include <retape/backends/gpu/sm80/attention_softmax.hpp>
 #include <retape/backends/gpu/sm90/pipeline.hpp>
 
 namespace retape::detail::gpu::sm90 {

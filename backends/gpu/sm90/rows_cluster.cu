@@ -6,10 +6,6 @@
 namespace retape::detail::gpu {
 namespace {
 
-__device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
-  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
 /// The same place in another block of the cluster.
 __device__ __forceinline__ std::uint32_t peer_address(const void* pointer, int block) {
   std::uint32_t address;
@@ -98,6 +94,5 @@ RETAPE_CLUSTER_ENTRIES(CrossEntropy);
 RETAPE_CLUSTER_ENTRIES(RMSNorm);
 RETAPE_CLUSTER_ENTRIES(LayerNorm);
 RETAPE_CLUSTER_ENTRIES(NormBackward);
-template RowEntry<NormBackward<float, 4>> cluster_entry<NormBackward<float, 4>>(bool);
 
 }  // namespace retape::detail::gpu

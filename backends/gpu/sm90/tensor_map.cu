@@ -1,6 +1,6 @@
 #include <cudaTypedefs.h>
 
-#include <retape/backends/gpu/attention/tiers.hpp>
+#include <retape/backends/gpu/sm80/attention_tiles.hpp>
 #include <retape/backends/gpu/sm90/pipeline.hpp>
 #include <retape/core/error.hpp>
 
@@ -40,18 +40,6 @@ CUtensorMap tensor_map(const View& x, int rows) {
     throw DeviceError(error_prefix() + "the driver refused a tensor map for " + to_string(x.shape) + " with strides " +
                       to_string(x.strides) + ": error " + std::to_string(status));
   return map;
-}
-
-bool serves_attention(const AttentionArgs& args) {
-  const bool fits =
-      args.q.dtype == f32 ? args.q.shape[3] <= 64 && args.dropout.query_words == nullptr : args.q.shape[3] <= 128;
-  return fits && !args.bias && !args.mask && has_plain_scale(args) && has_tensor_map(args.q) &&
-         has_tensor_map(args.k) && has_tensor_map(args.v) && has_aligned_rows(args.out);
-}
-
-bool serves_attention(const AttentionGradients& gradients) {
-  return has_tensor_map(gradients.dout) && has_aligned_rows(gradients.dq) && has_aligned_rows(gradients.dk) &&
-         has_aligned_rows(gradients.dv);
 }
 
 }  // namespace retape::detail::gpu::sm90
