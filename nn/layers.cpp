@@ -48,9 +48,9 @@ Tensor LayerNorm::operator()(const Tensor& x) const {
   return layer_norm(x, weight, bias, {.eps = eps});
 }
 
-AddNormResult LayerNorm::operator()(const Tensor& x, const Tensor& residual, double dropout) const {
+AddNormResult LayerNorm::operator()(const Tensor& x, const Tensor& residual) const {
   const auto scope = enter();
-  return add_layer_norm(x, residual, weight, bias, {.eps = eps, .dropout = is_training() ? dropout : 0});
+  return add_layer_norm(x, residual, weight, bias, {.eps = eps});
 }
 
 RMSNorm::RMSNorm(Module* parent, std::string_view name, std::int64_t width, const RMSNormOptions& options)
@@ -61,9 +61,9 @@ Tensor RMSNorm::operator()(const Tensor& x) const {
   return rms_norm(x, weight, {.eps = eps});
 }
 
-AddNormResult RMSNorm::operator()(const Tensor& x, const Tensor& residual, double dropout) const {
+AddNormResult RMSNorm::operator()(const Tensor& x, const Tensor& residual) const {
   const auto scope = enter();
-  return add_rms_norm(x, residual, weight, {.eps = eps, .dropout = is_training() ? dropout : 0});
+  return add_rms_norm(x, residual, weight, {.eps = eps});
 }
 
 Dropout::Dropout(Module* parent, std::string_view name, double p) : Module(parent, name), p(p) {

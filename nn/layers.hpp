@@ -48,8 +48,8 @@ class LayerNorm : public Module {
  public:
   LayerNorm(Module* parent, std::string_view name, std::int64_t width, const LayerNormOptions& options = {});
   Tensor operator()(const Tensor& x) const;
-  /// The norm of x + residual, and that sum, in one pass. In training mode x goes through dropout first.
-  AddNormResult operator()(const Tensor& x, const Tensor& residual, double dropout = 0) const;
+  /// The norm of x + residual, and that sum, in one pass.
+  AddNormResult operator()(const Tensor& x, const Tensor& residual) const;
 
   const Tensor weight;
   const Tensor bias;
@@ -64,8 +64,8 @@ class RMSNorm : public Module {
  public:
   RMSNorm(Module* parent, std::string_view name, std::int64_t width, const RMSNormOptions& options = {});
   Tensor operator()(const Tensor& x) const;
-  /// The norm of x + residual, and that sum, in one pass. In training mode x goes through dropout first.
-  AddNormResult operator()(const Tensor& x, const Tensor& residual, double dropout = 0) const;
+  /// The norm of x + residual, and that sum, in one pass.
+  AddNormResult operator()(const Tensor& x, const Tensor& residual) const;
 
   const Tensor weight;
   const double eps;

@@ -1,10 +1,8 @@
 #include <cmath>
-#include <retape/core/random.hpp>
 #include <retape/ops/elementwise.hpp>
 #include <retape/ops/norm.hpp>
 #include <retape/ops/reductions.hpp>
 #include <retape/ops/row_support.hpp>
-#include <utility>
 
 namespace retape {
 namespace {
@@ -16,16 +14,13 @@ using detail::view;
 /// What tells the four ops apart.
 struct Norm {
   Norm(std::string_view op, const RMSNormOptions& options)
-      : name(op), eps(options.eps), weight_offset(options.weight_offset), dropout(options.dropout) {}
-  Norm(std::string_view op, const LayerNormOptions& options)
-      : name(op), centered(true), eps(options.eps), dropout(options.dropout) {}
+      : name(op), eps(options.eps), weight_offset(options.weight_offset) {}
+  Norm(std::string_view op, const LayerNormOptions& options) : name(op), centered(true), eps(options.eps) {}
 
   std::string_view name;
   bool centered = false;
   double eps;
   double weight_offset = 0;
-  double dropout;
-  detail::RandomKey key{};
 };
 
 void check(const Norm& norm, const Tensor& x, const Tensor& residual, const Tensor& weight, const Tensor& bias) {
@@ -41,8 +36,6 @@ void check(const Norm& norm, const Tensor& x, const Tensor& residual, const Tens
     detail::fail<ValueError>("eps must be finite and not negative, but is {}", norm.eps);
   if (!std::isfinite(norm.weight_offset))
     detail::fail<ValueError>("weight_offset must be finite, but is {}", norm.weight_offset);
-  if (!(norm.dropout >= 0 && norm.dropout <= 1))
-    detail::fail<ValueError>("dropout must lie in [0, 1], but is {}", norm.dropout);
 }
 
 const Tensor& required(const Tensor& residual, std::string_view op) {
@@ -64,23 +57,16 @@ void norm_backward(Backward& step, const Norm& norm, bool adds, DType bias_dtype
   const bool accumulates = dx.defined();
   const Rows addend(adds && step.has_grad(1) ? step.grad(1) : dx);
   if (!accumulates && (step.needs(kX) || step.needs(kResidual))) dx = empty(x.shape(), x.options());
-  Tensor dropped = norm.dropout > 0 && step.needs(kX) ? empty(x.shape(), x.options()) : Tensor{};
 
   if (x.numel() > 0) {
-    detail::row_kernels(x).norm_backward({.x = Rows(x),
-                                          .weight = view(weight),
-                                          .mean = view(step.saved(2)),
-                                          .rstd = view(step.saved(3)),
-                                          .centered = norm.centered,
-                                          .weight_offset = norm.weight_offset,
-                                          .dropout = norm.dropout,
-                                          .key = norm.key},
-                                         {.dy = Rows(step.grad()),
-                                          .dx = Rows(dx),
-                                          .addend = addend,
-                                          .dropped = Rows(dropped),
-                                          .dweight = dweight.sink(),
-                                          .dbias = dbias.sink()});
+    detail::row_kernels(x).norm_backward(
+        {.x = Rows(x),
+         .weight = view(weight),
+         .mean = view(step.saved(2)),
+         .rstd = view(step.saved(3)),
+         .centered = norm.centered,
+         .weight_offset = norm.weight_offset},
+        {.dy = Rows(step.grad()), .dx = Rows(dx), .addend = addend, .dweight = dweight.sink(), .dbias = dbias.sink()});
   } else {
     dweight.set_zero();
     dbias.set_zero();
@@ -88,15 +74,14 @@ void norm_backward(Backward& step, const Norm& norm, bool adds, DType bias_dtype
   dweight.deliver();
   dbias.deliver();
   step.give(kResidual, dx);
-  if (!accumulates) step.give(kX, std::move(norm.dropout > 0 ? dropped : dx));
+  if (!accumulates) step.give(kX, std::move(dx));
 }
 
 AddNormResult twin(const Norm& norm, const Tensor& x, const Tensor& residual, const Tensor& weight,
                    const Tensor& bias) {
   const detail::OpScope scope(norm.name);
   check(norm, x, residual, weight, bias);
-  Tensor sum = dropout(x, norm.dropout);
-  if (residual.defined()) sum = sum + residual;
+  const Tensor sum = residual.defined() ? x + residual : x;
   Tensor y = detail::widened(sum);
   if (norm.centered) y = y - mean(y, -1, {.keepdim = true});
   const Tensor variance = mean(y * y, -1, {.keepdim = true});
@@ -109,16 +94,13 @@ AddNormResult twin(const Norm& norm, const Tensor& x, const Tensor& residual, co
   return {y.to(x.dtype()), sum};
 }
 
-AddNormResult fused(Norm norm, Tensor x, const Tensor& residual, const Tensor& weight, const Tensor& bias) {
+AddNormResult fused(const Norm& norm, const Tensor& x, const Tensor& residual, const Tensor& weight,
+                    const Tensor& bias) {
   if (detail::modes().naive) return twin(norm, x, residual, weight, bias);
   const detail::OpScope scope(norm.name);
   check(norm, x, residual, weight, bias);
 
   const bool adds = residual.defined();
-  if (norm.dropout > 0) {
-    if (adds && x.device().is_gpu()) norm.key = detail::next_random_key();
-    else x = dropout(x, std::exchange(norm.dropout, 0));
-  }
   const Tensor y = empty(x.shape(), x.options()), sum = adds ? empty(x.shape(), x.options()) : Tensor{};
   const Tensor dense_weight = detail::raw_contiguous(weight), dense_bias = detail::raw_contiguous(bias);
   Tensor mean, rstd;
@@ -135,9 +117,7 @@ AddNormResult fused(Norm norm, Tensor x, const Tensor& residual, const Tensor& w
                                  .rstd = view(rstd),
                                  .centered = norm.centered,
                                  .eps = norm.eps,
-                                 .weight_offset = norm.weight_offset,
-                                 .dropout = norm.dropout,
-                                 .key = norm.key},
+                                 .weight_offset = norm.weight_offset},
                                 Rows(residual), Rows(sum));
   }
 

@@ -9,11 +9,9 @@ namespace retape {
 struct RMSNormOptions {
   double eps = 1e-6;
   double weight_offset = 0;  // added to the weight, if there is one; Gemma uses 1
-  double dropout = 0;        // as if x were dropout(x, p)
 };
 struct LayerNormOptions {
   double eps = 1e-5;
-  double dropout = 0;  // as if x were dropout(x, p)
 };
 
 struct AddNormResult {
@@ -25,8 +23,7 @@ Tensor rms_norm(const Tensor& x, const Tensor& weight = {}, const RMSNormOptions
 Tensor layer_norm(const Tensor& x, const Tensor& weight = {}, const Tensor& bias = {},
                   const LayerNormOptions& options = {});
 
-/// The norm of x + residual, and that sum, in one pass, which on a GPU includes x's dropout. Both have the same shape
-/// and dtype.
+/// The norm of x + residual, and that sum, in one pass. Both have the same shape and dtype.
 AddNormResult add_rms_norm(const Tensor& x, const Tensor& residual, const Tensor& weight = {},
                            const RMSNormOptions& options = {});
 AddNormResult add_layer_norm(const Tensor& x, const Tensor& residual, const Tensor& weight = {},

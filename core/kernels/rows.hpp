@@ -4,7 +4,6 @@
 // stride and any row stride. Statistics are contiguous [rows] in the accumulator dtype. All are deterministic.
 
 #include <cstdint>
-#include <retape/core/kernels/philox.hpp>
 #include <retape/core/kernels/view.hpp>
 
 namespace retape::detail {
@@ -22,16 +21,12 @@ struct NormArgs {
   bool centered = false;  // LayerNorm, not RMSNorm
   double eps = 0;
   double weight_offset = 0;
-  /// What Primitives::dropout would do to x before a residual is added. Only GPUs are given a chance above 0.
-  double dropout = 0;
-  RandomKey key{};
 };
 
 struct NormGradients {
   View dy{};
-  View dx{};       // optional
-  View addend{};   // optional; added to dx, and may be the very same view
-  View dropped{};  // with dropout and dx: dx through that dropout
+  View dx{};      // optional
+  View addend{};  // optional; added to dx, and may be the very same view
   GradientSink dweight{}, dbias{};
 };
 

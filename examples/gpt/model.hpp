@@ -27,13 +27,13 @@ inline nn::LinearOptions normal_weights(double deviation) {
   return {.weight_init = nn::init::normal(0, deviation), .bias_init = nn::init::constant(0)};
 }
 
-/// The residual stream is x + dropout(branch). The next norm works that out, which saves two passes over memory.
+/// The residual stream is x + branch. The next norm does that addition, which saves a pass over memory.
 struct Stream {
   Tensor x;
   Tensor branch{};
 
-  rt::AddNormResult through(const nn::LayerNorm& norm, double dropout) const {
-    return branch.defined() ? norm(branch, x, dropout) : rt::AddNormResult{norm(x), x};
+  rt::AddNormResult through(const nn::LayerNorm& norm) const {
+    return branch.defined() ? norm(branch, x) : rt::AddNormResult{norm(x), x};
   }
 };
 
@@ -50,21 +50,23 @@ struct Block : nn::Module {
   nn::LayerNorm norm2{this, "norm2", config.width};
   nn::Linear up{this, "up", config.width, 4 * config.width, normal_weights(kDeviation)};
   nn::Linear down{this, "down", 4 * config.width, config.width, normal_weights(output_deviation)};
+  nn::Dropout dropout{this, "dropout", config.dropout};
 
   Tensor attend(const Tensor& x) const {
     const auto [q, k, v] = qkv(x).unflatten(-1, {3 * config.heads, -1}).transpose(1, 2).chunk<3>(1);
     const Tensor mixed = rt::attention(q, k, v, {.causal = true, .dropout = is_training() ? config.dropout : 0});
-    return out(mixed.transpose(1, 2).flatten(2));
+    return dropout(out(mixed.transpose(1, 2).flatten(2)));
   }
 
   Tensor feed_forward(const Tensor& x) const {
-    return down(rt::bias_gelu(rt::linear(x, up.weight), up.bias, {.tanh = true}));
+    const Tensor hidden = rt::bias_gelu(rt::linear(x, up.weight), up.bias, {.tanh = true});
+    return dropout(down(hidden));
   }
 
   Stream operator()(const Stream& stream) const {
     const auto scope = enter();
-    const auto [normed1, x1] = stream.through(norm1, config.dropout);
-    const auto [normed2, x2] = norm2(attend(normed1), x1, config.dropout);
+    const auto [normed1, x1] = stream.through(norm1);
+    const auto [normed2, x2] = norm2(attend(normed1), x1);
     return {x2, feed_forward(normed2)};
   }
 };
@@ -83,7 +85,7 @@ struct Model : nn::Module {
   Tensor features(const Tensor& ids) const {
     Stream stream{dropout(tokens(ids) + positions.weight.slice(0, 0, ids.size(1)))};
     for (const Block& block : blocks) stream = block(stream);
-    return stream.through(norm, config.dropout).normed;
+    return stream.through(norm).normed;
   }
 
   /// The mean loss of predicting each token of [batch, length] windows from those before it.

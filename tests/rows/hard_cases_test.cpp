@@ -4,9 +4,7 @@
 #include <cmath>
 #include <retape/autograd/record.hpp>
 #include <retape/autograd/tape.hpp>
-#include <retape/core/capture.hpp>
 #include <retape/core/modes.hpp>
-#include <retape/core/random.hpp>
 #include <retape/ops/ops.hpp>
 
 #include "support/tensors.hpp"
@@ -252,24 +250,6 @@ TEST_CASE("the row ops take little memory beyond their results", "[device]") {
   CHECK(peak_mib([&] { softmax(x.reshape({128, 8192})); }) == 4);
 }
 
-TEST_CASE("a norm's dropout is that of dropout(), and a replay draws anew", "[device]") {
-  const Shape shape{37, GENERATE(384, 1029)};
-  const Tensor x = randn(shape, on_device(GENERATE(f32, bf16))).requires_grad_();
-  const Tensor residual = randn_like(x).requires_grad_(), dy = randn_like(x), dx = zeros_like(x);
-  const auto sum_of = [&](const AddNormResult& result) {
-    dx.copy_(gradients({result.normed}, {x}, {dy})[0]);
-    return result.sum.detach();
-  };
-  auto fused = capture(device(), [&] { return sum_of(add_layer_norm(x, residual, {}, {}, {.dropout = 0.2})); });
-  for (std::uint64_t seed = 0; seed < 4; ++seed) {
-    manual_seed(seed);
-    const Tensor sum = fused(), fused_dx = dx.clone();
-    manual_seed(seed);
-    CHECK(all(sum == sum_of(add_layer_norm(dropout(x, 0.2), residual))).item<bool>());
-    CHECK(all(fused_dx == dx).item<bool>());
-  }
-}
-
 TEST_CASE("both norms take the narrow kernel at a small model's width", "[gpu]") {
   const Tensor x = ones({8, 768}, on_device(GENERATE(f32, bf16))), weight = x.select(0, 0);
   rms_norm(x, weight);
@@ -301,9 +281,6 @@ TEST_CASE("bad arguments to the row ops are named") {
   CHECK_THAT(error_of<DTypeError>([&] { layer_norm(x, {}, ones({4}, {bf16})); }), contains("bias is bf16"));
   for (const double eps : {-1.0, double{NAN}, double{INFINITY}})
     CHECK_THAT(error_of<ValueError>([&] { rms_norm(x, {}, {.eps = eps}); }), contains("rms_norm: eps"));
-  for (const double p : {-0.1, 1.5, double{NAN}})
-    CHECK_THAT(error_of<ValueError>([&] { add_rms_norm(x, x, {}, {.dropout = p}); }),
-               contains("add_rms_norm: dropout"));
   CHECK_THAT(error_of<ShapeError>([&] { add_rms_norm(x, ones({4})); }), contains("residual [4]"));
   CHECK_THAT(error_of<ValueError>([&] { add_layer_norm(x, {}); }), contains("add_layer_norm: the residual"));
   CHECK_THAT(error_of<ShapeError>([&] { cross_entropy(x, target.unsqueeze(1)); }), contains("must be [2], not [2, 1]"));

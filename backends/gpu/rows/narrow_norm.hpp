@@ -18,7 +18,7 @@ bool is_narrow(const Norm<T, kCentered>& norm, std::int64_t rows, std::int64_t w
   if (width <= kNarrowWidth / 2 && rows > 16 * std::int64_t{properties().multiprocessors}) return false;
   const auto is_plain = [](const ColumnVector& x) { return x.data != nullptr && x.wide == (sizeof(T) == 4); };
   return width <= kNarrowWidth && rows <= kMaxBlocks && is_plain(norm.gain.weight) &&
-         (!kCentered || is_plain(norm.bias)) && !norm.dropout.active && is_tidy(norm, width);
+         (!kCentered || is_plain(norm.bias)) && is_tidy(norm, width);
 }
 
 /// A lane holds kHeld elements, of which only the last kNarrowStep may lie beyond the row. It loads others of the row

@@ -16,7 +16,6 @@ void launch_norm(const View& y, const NormArgs& args, const View& residual, cons
   kernel.rstds = args.rstd.as<float>();
   kernel.eps = static_cast<float>(args.eps);
   kernel.inverse_width = inverse_width(y);
-  kernel.dropout = RowDropout(args);
   if (is_narrow(kernel, y.shape[0], y.shape[1])) launch_narrow(kernel, y.shape[0], static_cast<int>(y.shape[1]));
   else launch_rows(kernel, y.shape);
 }
@@ -29,8 +28,6 @@ void launch_norm_backward(const NormArgs& args, const NormGradients& gradients) 
   kernel.means = args.mean.as<float>();
   kernel.rstds = args.rstd.as<float>();
   kernel.inverse_width = inverse_width(args.x);
-  kernel.dropout = RowDropout(args);
-  kernel.dropped = Matrix<T>(gradients.dropped);
   const RowLaunch run(kernel, args.x.shape, true);
   const ColumnSums sums({gradients.dweight, gradients.dbias}, args.x.shape[1], run.groups());
   kernel.dweight = sums.partials(0);
@@ -54,7 +51,7 @@ void GpuRowKernels::norm_backward(const NormArgs& args, const NormGradients& gra
     using T = decltype(zero);
     // Two packs are faster, but without clusters four keep twice the width on chip.
     if constexpr (sizeof(T) == 4) {
-      if (tier() != Tier::hopper && !gradients.dropped && args.x.shape[1] > 2 * kPackSize<T> * kMaxRowBlock)
+      if (tier() != Tier::hopper && args.x.shape[1] > 2 * kPackSize<T> * kMaxRowBlock)
         return launch_norm_backward<T, 4>(args, gradients);
     }
     launch_norm_backward<T, 2>(args, gradients);

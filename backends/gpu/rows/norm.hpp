@@ -3,7 +3,6 @@
 // RMSNorm and LayerNorm. A thread keeps its columns' weights, and the sums for their gradients, in registers.
 
 #include <retape/backends/gpu/rows/launch.hpp>
-#include <retape/core/kernels/distributions.hpp>
 
 namespace retape::detail::gpu {
 
@@ -51,42 +50,6 @@ struct Gain {
   }
 };
 
-/// Drops the elements that Primitives::dropout would, so it needs no pass of its own.
-struct RowDropout {
-  RandomKey key{};
-  DropoutRule rule{0};
-  float scale = 1;
-  bool active = false;
-
-  RowDropout() = default;
-  explicit RowDropout(const NormArgs& args)
-      : key(args.key), rule(args.dropout), scale(static_cast<float>(rule.scale)), active(args.dropout > 0) {}
-
-  /// `first` counts the elements of all rows before this pack. With kTidy it is a multiple of the pack's size.
-  template <bool kTidy, class T>
-  __device__ __forceinline__ Pack<T> apply(std::int64_t first, const Pack<T>& x) const {
-    static_assert(DropoutRule::kPerBlock == 8);
-    constexpr bool kWholeBlock = kTidy && kPackSize<T> == 8;
-    const RandomKey draw = key.resolved();
-    const auto words = draw.block(first >> 3);
-    const unsigned kept =
-        (kept_bits(words) | (kTidy ? 0 : kept_bits(draw.block((first >> 3) + 1)) << 8)) >> (first & 7);
-    Floats<kPackSize<T>> values;
-#pragma unroll
-    for (int i = 0; i < kPackSize<T>; ++i)
-      values[i] = (kWholeBlock ? rule.keeps(words, i) : (kept >> i & 1) != 0) ? x[i] * scale : 0;
-    return Pack<T>::from(values);
-  }
-
- private:
-  __device__ __forceinline__ unsigned kept_bits(const std::array<std::uint32_t, 4>& words) const {
-    unsigned bits = 0;
-#pragma unroll
-    for (int i = 0; i < DropoutRule::kPerBlock; ++i) bits |= rule.keeps(words, i) ? 1U << i : 0;
-    return bits;
-  }
-};
-
 /// Its inputs are x and the optional residual.
 template <class T, bool kCentered>
 struct Norm : RowKernel<T, 4, 2, std::conditional_t<kCentered, Moments, Total>> {
@@ -96,7 +59,6 @@ struct Norm : RowKernel<T, 4, 2, std::conditional_t<kCentered, Moments, Total>> 
   ColumnVector bias;
   float *means, *rstds;
   float eps, inverse_width;
-  RowDropout dropout;
 
   static int turns() { return kCentered ? 16 : 4; }
   bool is_aligned_otherwise() const {
@@ -114,8 +76,6 @@ struct Norm : RowKernel<T, 4, 2, std::conditional_t<kCentered, Moments, Total>> 
       std::array<Pack<T>, 4> row{};
       team.each_pack([&](int k) { row[k] = team.raw(0, k); });
       if (sum.data != nullptr) {
-        if (dropout.active)
-          team.each_pack([&](int k) { row[k] = dropout.apply<Team::kTidy>(team.first_index(k), row[k]); });
         team.each_pack([&](int k) {
           const Pack<T> residual = team.raw(1, k);
           row[k] = Pack<T>::from(team.map([&](int i) { return row[k][i] + residual[i]; }));
@@ -171,16 +131,13 @@ struct Projections {
 template <class T, int kPacksHeld = 2>
 struct NormBackward : RowKernel<T, kPacksHeld, 3, Projections> {
   static constexpr bool kKeepsColumns = true;
-  static constexpr bool kMayDrop = kPacksHeld == 2;     // more packs leave no registers for it
   static constexpr bool kMayCluster = kPacksHeld == 2;  // more are for cards without clusters
   Gain gain;
   const float *means, *rstds;  // RMSNorm has no means
   float inverse_width;
   PartialSums dweight, dbias;
-  RowDropout dropout;
-  Matrix<T> dropped;
 
-  bool is_aligned_otherwise() const { return is_aligned(gain.weight.data) && dropped.has_aligned_rows(); }
+  bool is_aligned_otherwise() const { return is_aligned(gain.weight.data); }
 
   template <class Team>
   __device__ __forceinline__ void operator()(Team& team) const {
@@ -208,16 +165,11 @@ struct NormBackward : RowKernel<T, kPacksHeld, 3, Projections> {
       if (!adds) team.refill();
       if (team.reduce(sums) && this->out.data != nullptr) {
         const float level = means != nullptr ? sums.level * inverse_width : 0, along = sums.along * inverse_width;
-        std::array<Pack<T>, kPacksHeld> dx{};
         team.each_pack([&](int k) {
           const Pack<T> addend = adds ? team.raw(2, k) : Pack<T>{};
-          dx[k] = Pack<T>::from(
-              team.map([&](int i) { return (u[k][i] - level - normed[k][i] * along) * rstd + addend[i]; }));
-          team.write(this->out, k, dx[k]);
+          team.write(this->out, k,
+                     team.map([&](int i) { return (u[k][i] - level - normed[k][i] * along) * rstd + addend[i]; }));
         });
-        if (kMayDrop && dropped.data != nullptr)
-          team.each_pack(
-              [&](int k) { team.write(dropped, k, dropout.apply<Team::kTidy>(team.first_index(k), dx[k])); });
       }
       if (adds) team.refill();
     }

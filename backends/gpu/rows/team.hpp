@@ -71,7 +71,6 @@ template <class T, int kPacks, int kInputs, Staging kStaging, class Link>
 class Team {
  public:
   static constexpr int kSize = kPackSize<T>;
-  static constexpr bool kTidy = kStaging != Staging::masked;
   using Values = Floats<kSize>;
   using Held = std::array<Values, kPacks>;
   using Inputs = std::array<Matrix<T>, kInputs>;
@@ -128,8 +127,6 @@ class Team {
   __device__ __forceinline__ int count() const {
     return kTidy || live_packs_ == 0 ? live_packs_ * kSize : (live_packs_ - 2) * kSize + __popc(head_) + __popc(tail_);
   }
-  /// Where a pack starts among the elements of all rows.
-  __device__ __forceinline__ std::int64_t first_index(int k) const { return row_ * plan_.width + column_ + k * span(); }
   /// A per-row value for the row that next() will give, so that it has arrived by then.
   template <class U>
   __device__ __forceinline__ U following(const U* values) const {
@@ -264,6 +261,7 @@ class Team {
   }
 
  private:
+  static constexpr bool kTidy = kStaging != Staging::masked;
   static constexpr int kStaged = kStaging == Staging::first_only ? 1 : kInputs;
   static constexpr unsigned kWhole = (1U << kSize) - 1;
 
