@@ -73,7 +73,7 @@ std::int64_t plan_groups(const RowProblem& problem, const RowPlan& plan, std::in
   const std::int64_t batches = ceil_div(plan.rows, plan.teams);
   const bool in_cluster = plan.exchange == Exchange::cluster;
   const bool one_wave = problem.sums_columns || (in_cluster && is_costly_to_start(problem));
-  const std::int64_t wanted = in_cluster ? std::max(problem.turns, 4) : problem.turns;
+  const std::int64_t wanted = in_cluster && problem.turns > 1 ? std::max(problem.turns, 4) : problem.turns;
   std::int64_t turns = ceil_div(batches, std::max<std::int64_t>(resident_blocks / plan.slices, 1));
   if (!one_wave && turns > 4 * wanted) turns = wanted;  // with fewer waves, a partly filled one would cost too much
   turns = std::max(turns, ceil_div(batches, kMaxBlocksY / 2));

@@ -104,8 +104,8 @@ struct CrossEntropy : RowKernel<T, 16, 1, Logits> {
   bool presumed_unit;
   BadIndexFlag bad_target;
 
-  /// A launch that is likely to end at once should have few blocks.
-  int turns() const { return presumed_unit ? kEveryRow : 2; }
+  /// A launch that is likely to end at once should have few blocks. Writing a gradient repays a start for each row.
+  int turns() const { return presumed_unit ? kEveryRow : this->out.data != nullptr ? 1 : 2; }
 
   template <class Team>
   __device__ __forceinline__ void operator()(Team& team) const {
