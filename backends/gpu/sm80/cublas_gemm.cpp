@@ -83,30 +83,7 @@ class Plan {
     problem.a.describe(a_);
     problem.b.describe(b_);
     problem.c.describe(c_);
-
-    cublasLtMatmulPreferenceOpaque_t preference{};
-    check(cublasLtMatmulPreferenceInit(&preference));
-    const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
-      check(cublasLtMatmulPreferenceSetAttribute(&preference, name, &value, sizeof value));
-    };
-    // Offered less, the library may choose a kernel that is 200 times slower, even where the fast one needs little.
-    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{32} << 20);
-    // The other ways to split k round partial sums to 16 bits.
-    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
-    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.b.alignment);
-    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.a.alignment);
-    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.c.alignment);
-    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem.c.alignment);
-
-    int found = 0;
-    algorithms_.resize(wanted_algorithms);
-    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(handle, &operation_, &b_, &a_, &c_, &c_, &preference,
-                                                                 wanted_algorithms, algorithms_.data(), &found);
-    if (status != CUBLAS_STATUS_NOT_SUPPORTED && status != CUBLAS_STATUS_INVALID_VALUE) check(status);
-    algorithms_.resize(status == CUBLAS_STATUS_SUCCESS ? found : 0);
-    // The largest workspaces gain little, and would show in the peak memory.
-    const auto is_greedy = [](const auto& algorithm) { return algorithm.workspaceSize > std::size_t{24} << 20; };
-    if (!std::ranges::all_of(algorithms_, is_greedy)) std::erase_if(algorithms_, is_greedy);
+    choose_algorithms(problem, wanted_algorithms);
   }
 
   bool is_possible() const { return !algorithms_.empty(); }
@@ -139,6 +116,49 @@ class Plan {
   }
 
  private:
+  using Algorithm = cublasLtMatmulHeuristicResult_t;
+
+  /// The library's best, in its own order.
+  std::vector<Algorithm> suggested(const Problem& problem, int count, std::uint64_t workspace_bytes) {
+    cublasLtMatmulPreferenceOpaque_t preference{};
+    check(cublasLtMatmulPreferenceInit(&preference));
+    const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
+      check(cublasLtMatmulPreferenceSetAttribute(&preference, name, &value, sizeof value));
+    };
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes);
+    // The other ways to split k round partial sums to 16 bits.
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.b.alignment);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.a.alignment);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.c.alignment);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem.c.alignment);
+
+    int found = 0;
+    std::vector<Algorithm> algorithms(count);
+    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(handle_, &operation_, &b_, &a_, &c_, &c_, &preference,
+                                                                 count, algorithms.data(), &found);
+    if (status != CUBLAS_STATUS_NOT_SUPPORTED && status != CUBLAS_STATUS_INVALID_VALUE) check(status);
+    algorithms.resize(status == CUBLAS_STATUS_SUCCESS ? found : 0);
+    return algorithms;
+  }
+
+  void choose_algorithms(const Problem& problem, int count) {
+    // Offered less, the library may choose a kernel that is 200 times slower, even where the fast one needs little.
+    algorithms_ = suggested(problem, count, 32 << 20);
+    // The largest workspaces gain little, and would show in the peak memory.
+    const auto is_greedy = [](const Algorithm& x) { return x.workspaceSize > 24 << 20; };
+    if (!std::ranges::all_of(algorithms_, is_greedy)) std::erase_if(algorithms_, is_greedy);
+
+    // A workspace of one word is a counter of tiles. Clearing it stalls a graph for about 8 us, and without a workspace
+    // the library offers the same kernels with their tiles in a fixed order.
+    const auto counts_tiles = [](const Algorithm& x) { return x.workspaceSize == sizeof(std::uint32_t); };
+    const bool first_counts = !algorithms_.empty() && counts_tiles(algorithms_.front());
+    if (!first_counts && count == 1) return;
+    const std::vector<Algorithm> plain = suggested(problem, count, 0);
+    if (!plain.empty()) std::erase_if(algorithms_, counts_tiles);
+    algorithms_.insert(first_counts ? algorithms_.begin() : algorithms_.end(), plain.begin(), plain.end());
+  }
+
   template <class T>
   void set(cublasLtMatmulDescAttributes_t name, T value) {
     check(cublasLtMatmulDescSetAttribute(&operation_, name, static_cast<const void*>(&value), sizeof value));
@@ -152,7 +172,7 @@ class Plan {
       return &kFloats[one ? 1 : 0];
     };
     if (args.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, args.bias.data);
-    const cublasLtMatmulHeuristicResult_t& chosen = algorithms_[choice];
+    const Algorithm& chosen = algorithms_[choice];
     std::optional<Buffer> workspace;
     if (chosen.workspaceSize > 0) workspace.emplace(current_device(), chosen.workspaceSize);
     return cublasLtMatmul(handle_, &operation_, factor(true), args.b.data, &b_, args.a.data, &a_,
@@ -164,7 +184,7 @@ class Plan {
   cublasLtHandle_t handle_;
   cublasLtMatmulDescOpaque_t operation_{};
   cublasLtMatrixLayoutOpaque_t a_{}, b_{}, c_{};
-  std::vector<cublasLtMatmulHeuristicResult_t> algorithms_;
+  std::vector<Algorithm> algorithms_;
   std::size_t fastest_ = 0;
   bool timed_ = false;
 };
