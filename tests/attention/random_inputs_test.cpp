@@ -182,21 +182,22 @@ TEST_CASE("each option of attention is right alone", "[device]") {
   CHECK(faults_across(trials, kMainKinds) == 0);
 }
 
-// Racecheck takes about a tenth of a second for each tile, so it cannot run the other tests.
+// Racecheck would take hours over the other tests.
 TEST_CASE("every kernel of attention is right on a problem small enough for racecheck", "[gpu][races]") {
   std::vector<Trial> trials{
       {.queries = 70, .keys = 400, .causal = true},
       {.queries = 270, .keys = 135, .causal = true, .top_left = true, .deterministic = true},
-      {.queries = 70, .keys = 135, .dropout = 0.2, .key_lengths = {130}},
+      {.queries = 70, .keys = 300, .dropout = 0.2, .key_lengths = {290}},
       {.queries = 70, .keys = 70, .bias = Shape{70}, .mask = Shape{70, 70}, .memory = Memory::misaligned},
       {.queries = 2, .keys = 300},
+      {.queries = 520, .keys = 9},
       {.queries = 70, .keys = 70, .query_offsets = {0, 3, 70}, .key_offsets = {0, 66, 70}},
   };
   for (Trial& trial : trials) trial.batch = trial.heads = 1;
   CHECK(faults_across(trials, {{bf16, 64}, {f16, 128}, {f32, 64}}) == 0);
   CHECK(faults_across({{.batch = 1, .heads = 1, .queries = 70, .keys = 70}}, {{bf16, 256}, {f32, 256}}) == 0);
-  // More tiles than processors, so that a persistent block takes a second one.
-  CHECK(faults_across({{.batch = 1, .heads = full_suite() ? 140 : 3, .queries = 5, .keys = 5}}, {{bf16, 64}}) == 0);
+  // Over twice as many tiles as processors, so that a persistent block reuses its buffers.
+  CHECK(faults_across({{.batch = 1, .heads = full_suite() ? 280 : 3, .queries = 5, .keys = 5}}, {{bf16, 64}}) == 0);
 }
 
 TEST_CASE("attention is right for a few queries against many keys", "[device]") {

@@ -102,8 +102,8 @@ struct Backward {
   DqChannel channels[2];
   Statistics statistics[kQueryStages];
   Work works[2];
-  Ring<1> kv_ring;
-  Ring<kQueryStages> q_ring;
+  Ring<1, true> kv_ring;
+  Ring<kQueryStages, true> q_ring;
   Ring<2> dout_ring, dscores_ring;
 
   __device__ __forceinline__ void init() {
@@ -300,7 +300,6 @@ struct Backward {
       const Coordinates key = work.key;
       const DqChannel::Addition last = addition();
       const int stored_rows = work.stored_keys - warp * 16;
-      sync_warp();
       kv_ring.release(kv_use);
 
       const auto store = [&](Fragment<Dim>& sum, float factor, const View& to) {

@@ -41,12 +41,13 @@ struct Forward {
   SharedTile<kKeys, Dim> k[kStages], v[kStages];
   std::uint32_t key_words[kStages][kKeys];
   Work work[2];
-  Ring<2> q_ring;
-  Ring<kStages> k_ring, v_ring;
+  Ring<2, true> q_ring;
+  Ring<kStages, Dropout> k_ring;
+  Ring<kStages> v_ring;
 
   __device__ __forceinline__ void init() {
     q_ring.init(1, Groups * kGroupWarps);
-    k_ring.init(1, Groups * kGroupWarps);
+    k_ring.init(Dropout ? 1 + kWarpSize : 1, Groups * kGroupWarps);
     v_ring.init(1, Groups * kGroupWarps);
     fence_shared_for_async();
   }
@@ -81,7 +82,7 @@ struct Forward {
 #pragma unroll
           for (int i = 0; i < kKeys; i += kWarpSize)
             key_words[use % kStages][i + lane_id()] = words[min(i + lane_id(), band.columns - block * kKeys - 1)];
-          sync_warp();
+          k_full.arrive();
         }
         if (elected()) {
           k_full.arrive_expecting(k[0].kBytes);
@@ -160,7 +161,6 @@ struct Forward {
 #pragma unroll
           for (int i = 0; i < scores.kSize; ++i)
             if (!p.args.dropout.keeps(query_words[scores.half(i)], words[scores.offset(i)])) scores.at[i] = 0;
-          sync_warp();
           k_ring.release(use);
         }
         pin(scores);
@@ -215,7 +215,6 @@ struct Forward {
       for (int half = 0; half < 2; ++half)
         if (fragment_column() == 0 && rows[half] < band.rows)
           store_statistics(p.args, first_index() + rows[half], softmax.largest_score(half), softmax.sum[half]);
-      sync_warp();
       q_ring.release(q_use);
     }
   }

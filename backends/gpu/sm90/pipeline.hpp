@@ -66,7 +66,9 @@ struct Barrier {
 };
 
 /// The barriers of a ring of buffers. Both sides count their uses, and use n goes to buffer n % Stages.
-template <unsigned Stages>
+/// One lane releases a buffer for its warp. Where lanes read it with ordinary loads, `EachLane` has them all arrive,
+/// which is no slower and lets racecheck see the order.
+template <unsigned Stages, bool EachLane = false>
 struct Ring {
   Barrier full[Stages], empty[Stages];
 
@@ -75,7 +77,7 @@ struct Ring {
   __device__ __forceinline__ void init(int writers, int reading_warps) {
     for (unsigned i = 0; i < Stages; ++i) {
       full[i].init(writers);
-      empty[i].init(reading_warps);
+      empty[i].init(reading_warps * (EachLane ? kWarpSize : 1));
     }
   }
   /// For writers. Returns the barrier on which to arrive.
@@ -88,7 +90,7 @@ struct Ring {
   /// Waiting again for a buffer that is still held is such a loop, and ends at once.
   __device__ __forceinline__ void hold_schedule(unsigned use) { wait_full(use); }
   __device__ __forceinline__ void release(unsigned use) {
-    if (elected()) empty[stage(use)].arrive();
+    if (EachLane || elected()) empty[stage(use)].arrive();
   }
 };
 
