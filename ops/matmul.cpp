@@ -89,9 +89,10 @@ Tensor dense(std::string_view name, const Tensor& x, const Tensor& weight, bool 
            std::optional<Branch> branch;
            if (step.needs(1) && rows * weight_shape.numel() < kLargeProduct)
              branch.emplace(dy.device(), std::initializer_list<Tensor>{dy, step.saved(0)});
-           give_summed(step, 2, dy, {width});
            if (transposed) give_product(step, 1, weight_shape, {dy, true}, {step.saved(0)});
            else give_product(step, 1, weight_shape, {step.saved(0), true}, {dy});
+           if (step.needs(2) && !branch) branch.emplace(dy.device(), std::initializer_list<Tensor>{dy});
+           give_summed(step, 2, dy, {width});
            branch.reset();
            give_product(step, 0, x_shape, {dy}, {step.saved(1), !transposed});
          });

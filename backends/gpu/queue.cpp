@@ -40,8 +40,9 @@ StreamGraph::~StreamGraph() {
 }
 
 void StreamGraph::begin() {
-  for (Stream* stream : {&trunk_, &branch_})
-    check(RETAPE_API(StreamCreateWithFlags)(stream, RETAPE_API(StreamNonBlocking)), "create a stream");
+  // The trunk is the longer path, so its kernels go first.
+  check(api::create_urgent_stream(&trunk_), "create a stream");
+  check(RETAPE_API(StreamCreateWithFlags)(&branch_, RETAPE_API(StreamNonBlocking)), "create a stream");
   check(RETAPE_API(EventCreateWithFlags)(&link_, RETAPE_API(EventDisableTiming)), "create an event");
   // The relaxed mode lets the allocator grow.
   check(RETAPE_API(StreamBeginCapture)(trunk_, RETAPE_API(StreamCaptureModeRelaxed)), "begin a capture");
@@ -66,7 +67,7 @@ void StreamGraph::end() {
   RETAPE_API(Graph_t) graph = nullptr;
   status_ = RETAPE_API(StreamEndCapture)(trunk_, &graph);
   if (status_ == kSuccess) {
-    status_ = RETAPE_API(GraphInstantiateWithFlags)(&executable_, graph, 0);
+    status_ = RETAPE_API(GraphInstantiateWithFlags)(&executable_, graph, api::kGraphFlags);
     static_cast<void>(RETAPE_API(GraphDestroy)(graph));
   }
   static_cast<void>(RETAPE_API(GetLastError)());

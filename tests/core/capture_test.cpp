@@ -68,13 +68,14 @@ TEST_CASE("weights' gradients that run on a branch of the graph equal the plain 
   const auto parameter = [&](const Shape& shape) { return (randn(shape, options) / 6).requires_grad_(); };
   const std::vector<Tensor> parameters{parameter({32, 32}), parameter({32}), parameter({32, 32})};
   const Tensor &tied = parameters[0], &bias = parameters[1], &scaled = parameters[2];
-  // A tied weight, a shared bias, a residual, a weight that is a result, and an input that is its own weight.
+  // A tied weight, a shared bias, a residual, a weight that is a result, a frozen one, and an input that is its own
+  // weight.
   const auto differentiate = [&](const Tensor& x) {
     for (const Tensor& weight : parameters) weight.zero_grad();
     const Tensor doubled = scaled * 2;
     const Tensor first = tanh(linear(x + tied, tied, bias));
     const Tensor second = matmul(layer_norm(first, {}, bias), doubled) + first;
-    const Tensor third = linear(linear(second, tied, bias), doubled) + doubled;
+    const Tensor third = linear(linear(linear(second, tied, bias), tied.detach(), bias), doubled) + doubled;
     sum(tanh(matmul(third, third) / 100)).backward();
     return cat({tied.grad(), scaled.grad(), bias.grad().unsqueeze(0)}, 0);
   };
