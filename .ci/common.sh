@@ -15,6 +15,7 @@ RETAPE_CACHE=${XDG_CACHE_HOME:-${HOME:-/tmp}/.cache}/retape
 
 say() { printf '==> %s\n' "$*" >&2; }
 has_command() { command -v "$1" >/dev/null; }
+has_nvcc() { has_command "${CUDACXX:-nvcc}" || [[ -x /usr/local/cuda/bin/nvcc ]]; }
 
 has_header() {
   local prefixes prefix

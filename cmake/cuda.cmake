@@ -1,7 +1,6 @@
 include(${CMAKE_CURRENT_LIST_DIR}/nvcc.cmake)
 
 retape_use_nvcc(retape)
-set_target_properties(retape PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 target_sources(retape PRIVATE ${RETAPE_GPU_PORTABLE_SOURCES} ${RETAPE_GPU_SM80_SOURCES})
 target_compile_definitions(retape PRIVATE RETAPE_WITH_CUDA)
 target_link_libraries(retape PRIVATE CUDA::cublasLt)

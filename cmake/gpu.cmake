@@ -1,7 +1,8 @@
 # Chooses the GPU backend and adds its sources. Sets RETAPE_GPU_BACKEND to cuda, hip or none.
 
 set(RETAPE_GPU_BACKEND ${RETAPE_GPU})
-if(RETAPE_GPU MATCHES "^(auto|cuda)$" AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+if((RETAPE_GPU MATCHES "^(auto|cuda)$" OR RETAPE_HIP_PLATFORM STREQUAL nvidia)
+   AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   find_program(RETAPE_NVCC nvcc PATHS /usr/local/cuda/bin)
   if(RETAPE_NVCC)
     set(CMAKE_CUDA_COMPILER ${RETAPE_NVCC})
