@@ -145,10 +145,13 @@ class NothingLost(Case):
         self.assertEqual(sorted(os.listdir(self.folder / "run")), [CHECKPOINT, "log.csv", "loss.svg"])
 
     def test_ctrl_c_saves(self) -> None:
-        process = self.start_until(self.command("--steps 999999 --save-every 999999 --out run"), "run/log.csv")
-        process.send_signal(signal.SIGINT)
-        self.assertEqual(process.wait(600), 0)
-        self.assertEqual(self.saved_step("run"), self.logged_steps("run")[-1])
+        for attempt in range(8):
+            out = f"run{attempt}"
+            process = self.start_until(self.command(f"--steps 999999 --save-every 999999 --out {out}"), f"{out}/log.csv")
+            time.sleep(0.013 * attempt)  # so that it meets different kernels
+            process.send_signal(signal.SIGTERM if attempt % 2 else signal.SIGINT)
+            self.assertEqual(process.wait(600), 0)
+            self.assertEqual(self.saved_step(out), self.logged_steps(out)[-1])
 
     def test_a_kill_while_saving_leaves_a_checkpoint_that_resumes(self) -> None:
         process = self.start_until(self.command("--steps 999999 --save-every 1 --out run"), "run/loss.svg")
