@@ -5,12 +5,13 @@ set(rocm_hints $ENV{ROCM_PATH} /opt/rocm)
 find_path(RETAPE_HIP_INCLUDE hip/hip_runtime_api.h HINTS ${rocm_hints} PATH_SUFFIXES include REQUIRED)
 target_include_directories(retape SYSTEM PRIVATE ${RETAPE_HIP_INCLUDE})
 target_compile_definitions(retape PRIVATE RETAPE_WITH_HIP)
+set(host_api_sources backends/gpu/backend.cpp backends/gpu/bad_indices.cpp backends/gpu/queue.cpp)
 
 if(RETAPE_HIP_PLATFORM STREQUAL nvidia)
   include(${CMAKE_CURRENT_LIST_DIR}/nvcc.cmake)
   retape_use_nvcc(retape)
   target_sources(retape PRIVATE ${RETAPE_GPU_PORTABLE_SOURCES})
-  set_property(SOURCE backends/gpu/backend.cpp backends/gpu/queue.cpp APPEND
+  set_property(SOURCE ${host_api_sources} APPEND
                PROPERTY COMPILE_DEFINITIONS __HIP_PLATFORM_NVIDIA__ RETAPE_HIP_ARCHITECTURES="nvidia")
   return()
 elseif(NOT RETAPE_HIP_PLATFORM STREQUAL amd)
@@ -76,6 +77,5 @@ file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/hip)
 
 list(JOIN RETAPE_HIP_ARCHITECTURES , architectures)
 target_compile_definitions(retape PRIVATE __HIP_PLATFORM_AMD__ RETAPE_WITH_MFMA)
-set_property(SOURCE backends/gpu/backend.cpp backends/gpu/queue.cpp APPEND
-             PROPERTY COMPILE_DEFINITIONS RETAPE_HIP_ARCHITECTURES="${architectures}")
+set_property(SOURCE ${host_api_sources} APPEND PROPERTY COMPILE_DEFINITIONS RETAPE_HIP_ARCHITECTURES="${architectures}")
 target_link_libraries(retape PRIVATE ${RETAPE_HIP_LIBRARY})

@@ -1,11 +1,10 @@
-#include <atomic>
 #include <map>
 #include <mutex>
 #include <retape/backends/gpu/backend.hpp>
+#include <retape/backends/gpu/bad_indices.hpp>
 #include <retape/backends/gpu/queue.hpp>
 #include <retape/core/check.hpp>
 #include <unordered_map>
-#include <unordered_set>
 #include <utility>
 
 namespace retape::detail::gpu {
@@ -34,13 +33,6 @@ const Census& census() {
 
 class GpuBackend;
 
-/// Unlike a thread's id, it is never used again.
-std::uint64_t thread_number() {
-  static std::atomic<std::uint64_t> count = 0;
-  thread_local const std::uint64_t number = ++count;
-  return number;
-}
-
 struct ThreadState {
   GpuBackend* active = nullptr;
   const GpuBackend* capturing = nullptr;
@@ -60,10 +52,6 @@ class GpuBackend final : public Backend {
     check(RETAPE_API(SetDevice)(index), "start");
     check(api::describe(index, properties, name_), "describe itself");
     check(RETAPE_API(StreamCreateWithFlags)(&stream_, RETAPE_API(StreamNonBlocking)), "create a stream");
-    void* record = nullptr;
-    check(api::allocate_pinned(&record, sizeof(BadIndexRecord)), "pin host memory");
-    bad_index_ = static_cast<BadIndexRecord*>(record);
-    bad_index_->what = nullptr;
   }
 
   std::string description() const override { return name_; }
@@ -80,18 +68,7 @@ class GpuBackend final : public Backend {
 
   void synchronize() override {
     check(RETAPE_API(StreamSynchronize)(stream_), "finish its work");
-    const std::lock_guard lock(mutex_);
-    if (const auto missed = missed_errors_.extract(thread_number())) throw IndexError(missed.mapped());
-    const char* what = bad_index_->what;
-    if (what == nullptr) return;
-    const std::int64_t value = bad_index_->value, limit = bad_index_->limit;
-    const std::uint64_t author = bad_index_->author;
-    bad_index_->what = nullptr;
-    const std::string message = limit < 0 ? fmt::format("{} is out of range", what)
-                                          : fmt::format("{} {} is outside [0, {})", what, value, limit);
-    // This thread may be reading the bad result, and so may the one that made it.
-    if (author != thread_number()) missed_errors_.try_emplace(author, message);
-    throw IndexError(message);
+    bad_indices.throw_any();
   }
 
   std::unique_ptr<Event> record_event() override {
@@ -173,25 +150,17 @@ class GpuBackend final : public Backend {
     return blocks = count * (config.cluster > 1 ? config.cluster : properties.multiprocessors);
   }
 
-  /// The kernel hands back a pointer to the text, long after the op has returned, so the text is kept.
-  BadIndexFlag flag(std::string text) {
-    const std::lock_guard lock(mutex_);
-    return {bad_index_, index_names_.insert(std::move(text)).first->c_str(), thread_number()};
-  }
-
   const Device device;
   Properties properties;
+  BadIndices bad_indices;
 
  private:
   std::string name_;
   Stream stream_ = nullptr;
-  volatile BadIndexRecord* bad_index_ = nullptr;
   Uploader uploader_;
   std::mutex mutex_;
   std::unordered_map<const void*, bool> prepared_;
   std::map<std::tuple<const void*, int, std::size_t, int>, int> resident_;
-  std::unordered_set<std::string> index_names_;
-  std::map<std::uint64_t, std::string> missed_errors_;  // by thread_number()
 };
 
 GpuBackend& active() { return *this_thread().active; }
@@ -210,7 +179,7 @@ BackendFactory factory() {
 const Properties& properties() { return active().properties; }
 Device current_device() { return active().device; }
 void* current_stream() { return active().stream(); }
-BadIndexFlag bad_index_flag(std::string_view what) { return active().flag(error_prefix().append(what)); }
+BadIndexFlag bad_index_flag(std::string_view what) { return active().bad_indices.flag(error_prefix().append(what)); }
 int count_resident_blocks(const void* kernel, const LaunchConfig& config) {
   return active().resident_blocks(kernel, config);
 }

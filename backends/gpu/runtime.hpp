@@ -70,7 +70,7 @@ void launch_kernel(const void* kernel, const LaunchConfig& config, void** argume
 
 /// Lives in host memory that kernels can write.
 struct BadIndexRecord {
-  const char* what;
+  const char* what;  // null until there is a report
   std::int64_t value, limit;
   std::uint64_t author;  // the host thread that queued the kernel
 };

@@ -203,9 +203,17 @@ TEST_CASE("a bad index is reported once, by name and value, and the device goes 
 }
 
 TEST_CASE("a bad index reaches the thread that caused it, even if another sees it first", "[gpu]") {
-  embedding(full({3}, 7, {i64, device()}), ones({4, 8}, {f32, device()}));
-  CHECK_THROWS_AS(std::async(std::launch::async, [] { device().synchronize(); }).get(), IndexError);
-  CHECK(error_of<IndexError>([] { device().synchronize(); }) == "embedding: index 7 is outside [0, 4)");
+  const auto look_up = [](int id) { embedding(full({3}, id, {i64, device()}), ones({4, 8}, {f32, device()})); };
+  const auto error = [] { return error_of<IndexError>([] { device().synchronize(); }); };
+  const bool both_bad = GENERATE(false, true);
+  look_up(7);
+  auto other = std::async(std::launch::async, [&] {
+    look_up(both_bad ? 9 : 0);
+    return error();
+  });
+  CHECK_THAT(other.get(), contains(both_bad ? "index 9" : "index 7"));
+  look_up(8);
+  CHECK(error() == "embedding: index 7 is outside [0, 4)");
   CHECK_NOTHROW(device().synchronize());
 }
 
