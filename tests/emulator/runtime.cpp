@@ -1,9 +1,13 @@
 // HIP's host API on the emulated machine, with the limits of an AMD card.
 
+#include <sys/mman.h>
+
+#include <algorithm>
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <functional>
+#include <map>
 #include <optional>
 #include <retape/backends/gpu/backend.hpp>
 #include <utility>
@@ -35,6 +39,12 @@ const char*& latest_fault() {
   return fault;
 }
 
+/// Mapped without a claim on the machine's memory, since launches are planned for them but do not run.
+std::map<void*, std::size_t>& huge_blocks() {
+  static std::map<void*, std::size_t> sizes;
+  return sizes;
+}
+
 hipError_t enqueue(hipStream_t stream, std::function<hipError_t()> step) {
   if (!stream->capture) return step();
   stream->capture->steps.push_back(std::move(step));
@@ -60,12 +70,18 @@ const char* hipGetErrorString(hipError_t error) {
 }
 
 hipError_t hipMalloc(void** memory, std::size_t bytes) {
-  constexpr std::size_t kAlignment = 256, kCapacity = std::size_t{32} << 30;
-  return bytes <= kCapacity && posix_memalign(memory, kAlignment, bytes) == 0 ? hipSuccess : hipErrorOutOfMemory;
+  constexpr std::size_t kAlignment = 256, kHuge = 1 << 30, kCapacity = std::size_t{32} << 30;
+  if (bytes > kCapacity) return hipErrorOutOfMemory;
+  if (bytes < kHuge) return posix_memalign(memory, kAlignment, bytes) == 0 ? hipSuccess : hipErrorOutOfMemory;
+  *memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (*memory == MAP_FAILED) return hipErrorOutOfMemory;
+  huge_blocks()[*memory] = bytes;
+  return hipSuccess;
 }
 
 hipError_t hipFree(void* memory) {
-  std::free(memory);
+  if (const auto huge = huge_blocks().extract(memory)) munmap(memory, huge.mapped());
+  else std::free(memory);
   return hipSuccess;
 }
 
@@ -87,7 +103,8 @@ hipError_t hipLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arg
     copies.emplace_back(argument, argument + size);
     argument_bytes += size;
   }
-  if (block.x == 0 || block.x > emulator::kMaxBlockThreads || block.x % emulator::kWarpSize != 0 ||
+  const bool grid_fits = std::uint64_t{grid.x} * block.x <= UINT32_MAX && std::max(grid.y, grid.z) <= UINT16_MAX;
+  if (!grid_fits || block.x == 0 || block.x > emulator::kMaxBlockThreads || block.x % emulator::kWarpSize != 0 ||
       shared_bytes > emulator::kSharedBytes || argument_bytes > kMaxArgumentBytes) {
     return hipErrorInvalidConfiguration;
   }
