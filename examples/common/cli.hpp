@@ -45,6 +45,7 @@ inline void add_device_option(CLI::App& app, std::string& device) {
 inline int run(const char* name, const char* description, const std::function<int(CLI::App&)>& program) noexcept {
   try {
     start_logging();
+    keep_freed_memory();
     CLI::App app(description, name);
     app.set_version_flag("--version", RETAPE_VERSION);
     try {

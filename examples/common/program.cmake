@@ -3,6 +3,7 @@ include_guard(GLOBAL)
 add_library(retape_example_common STATIC ${CMAKE_CURRENT_LIST_DIR}/report.cpp)
 cmake_path(GET CMAKE_CURRENT_LIST_DIR PARENT_PATH examples_folder)
 target_include_directories(retape_example_common PUBLIC ${examples_folder})
+target_compile_definitions(retape_example_common PRIVATE RETAPE_GPU_BACKEND="${RETAPE_GPU_BACKEND}")
 target_link_libraries(retape_example_common PUBLIC retape CLI11::CLI11 fmt::fmt spdlog::spdlog
                                                    nlohmann_json::nlohmann_json)
 

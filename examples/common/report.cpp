@@ -1,5 +1,6 @@
 #include "common/report.hpp"
 
+#include <malloc.h>
 #include <spdlog/cfg/env.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
@@ -54,6 +55,12 @@ void start_logging() {
   spdlog::cfg::load_env_levels();
 }
 
+void keep_freed_memory() {
+  constexpr int kLargestKept = 32 << 20;
+  mallopt(M_MMAP_THRESHOLD, kLargestKept);
+  mallopt(M_TRIM_THRESHOLD, 8 * kLargestKept);
+}
+
 void be_quiet() { spdlog::set_level(spdlog::level::err); }
 
 void log_line(std::string_view line) {
@@ -63,11 +70,21 @@ void log_line(std::string_view line) {
 
 void print_error(std::string_view program, std::string_view message) noexcept {
   erase_progress();
-  std::cerr << program << ": " << message << '\n';
+  // In one call, so that the lines of several ranks do not mix.
+  std::fprintf(stderr, "%.*s: %.*s\n", static_cast<int>(program.size()), program.data(),
+               static_cast<int>(message.size()), message.data());
 }
 
 retape::Device choose_device(const std::string& name) {
-  return name.empty() ? retape::Device::best() : retape::Device::parse(name);
+  if (!name.empty()) return retape::Device::parse(name);
+  // Unlike CUDA, which is built wherever nvcc is, HIP was asked for.
+  if (std::string_view(RETAPE_GPU_BACKEND) != "hip") return retape::Device::best();
+  try {
+    return retape::Device::parse("hip");
+  } catch (const retape::DeviceError& error) {
+    log("{}; running on the CPU", error.what());
+    return retape::Device::cpu();
+  }
 }
 
 void check_outputs(const Paths& outputs, const Paths& kept) {

@@ -18,6 +18,8 @@ namespace examples {
 
 /// The environment variable SPDLOG_LEVEL sets how much is logged.
 void start_logging();
+/// oneDNN takes scratch for each product, which malloc would otherwise hand back to the system in every step.
+void keep_freed_memory();
 /// Silences the log and the progress line, but not errors.
 void be_quiet();
 void log_line(std::string_view line);
