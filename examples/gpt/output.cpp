@@ -58,6 +58,7 @@ Output::Output(const TrainOptions& options, nn::Notes identity) : folder_(option
         throw rt::FileError(file.string() + " exists; pass --resume or --overwrite, or choose another --out");
   }
   examples::make_folder(folder_);
+  if (!options.resume && fs::exists(folder_ / kCheckpointFile)) held_log_.emplace();
 }
 
 Position Output::resume(Model& model, nn::Optimizer& optimizer) const {
@@ -66,32 +67,41 @@ Position Output::resume(Model& model, nn::Optimizer& optimizer) const {
           read_number(notes, "best_val_loss", 0, INFINITY)};
 }
 
-void Output::start_log(std::int64_t step) const {
+void Output::start_log(std::int64_t step) {
   if (!writes_) return;
   std::string kept = "step,train_loss,val_loss,lr,grad_norm,ms_per_step\n";
   read_log(folder_ / kLogFile, [&](const std::string& line, double row_step, double, std::optional<double>) {
     if (row_step <= static_cast<double>(step)) kept += line + '\n';
   });
-  rt::io::write_file(folder_ / kLogFile, kept);
+  if (held_log_) held_log_ = kept;
+  else rt::io::write_file(folder_ / kLogFile, kept);
 }
 
-void Output::log(const LogRow& row) const {
+void Output::log(const LogRow& row) {
   if (!writes_) return;
+  const std::string line =
+      fmt::format("{},{:.6f},{},{:.6g},{:.6g},{:.4f}\n", row.step, row.train_loss,
+                  row.val_loss ? fmt::format("{:.6f}", *row.val_loss) : "", row.lr, row.grad_norm, row.ms_per_step);
+  if (held_log_) {
+    *held_log_ += line;
+    return;
+  }
   std::ofstream file(folder_ / kLogFile, std::ios::app);
-  file << fmt::format("{},{:.6f},{},{:.6g},{:.6g},{:.4f}\n", row.step, row.train_loss,
-                      row.val_loss ? fmt::format("{:.6f}", *row.val_loss) : "", row.lr, row.grad_norm, row.ms_per_step);
+  file << line;
   file.close();
   if (!file)
     throw rt::FileError(
         fmt::format("cannot write {}: {}", (folder_ / kLogFile).string(), std::generic_category().message(errno)));
 }
 
-void Output::save(const Model& model, const nn::Optimizer& optimizer, const Position& position) const {
+void Output::save(const Model& model, const nn::Optimizer& optimizer, const Position& position) {
   if (!writes_) return;
   nn::Notes notes = identity_;
   notes["step"] = std::to_string(position.step);
   notes["best_val_loss"] = fmt::format("{}", position.best_val_loss);
   nn::save_checkpoint(folder_ / kCheckpointFile, model, optimizer, notes);
+  if (held_log_) rt::io::write_file(folder_ / kLogFile, *held_log_);
+  held_log_.reset();
 
   std::vector<Point> training, validation;
   read_log(folder_ / kLogFile, [&](const std::string&, double step, double train_loss, std::optional<double> val_loss) {

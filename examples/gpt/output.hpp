@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <optional>
+#include <string>
 
 #include "commands.hpp"
 #include "common/report.hpp"
@@ -37,14 +38,16 @@ class Output {
 
   Position resume(Model& model, nn::Optimizer& optimizer) const;
   /// Keeps the log's rows up to this step, and drops those that a killed run wrote after its last checkpoint.
-  void start_log(std::int64_t step) const;
-  void log(const LogRow& row) const;
-  void save(const Model& model, const nn::Optimizer& optimizer, const Position& position) const;
+  void start_log(std::int64_t step);
+  void log(const LogRow& row);
+  void save(const Model& model, const nn::Optimizer& optimizer, const Position& position);
 
  private:
   std::filesystem::path folder_;
   nn::Notes identity_;
   bool writes_ = !folder_.empty() && nn::ranks::index() == 0;
+  /// The log, for as long as the folder still holds the checkpoint of the run that this one overwrites.
+  std::optional<std::string> held_log_;
 };
 
 }  // namespace gpt

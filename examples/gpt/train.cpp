@@ -23,7 +23,7 @@ double steady_median(std::vector<double> times) {
 
 class Trainer {
  public:
-  Trainer(const TrainOptions& options, const Recipe& recipe, const Text& text, const Output& output, rt::Device device)
+  Trainer(const TrainOptions& options, const Recipe& recipe, const Text& text, Output& output, rt::Device device)
       : options_(options), recipe_(recipe), text_(text), output_(output), device_(device) {}
 
   void run() {
@@ -187,7 +187,7 @@ class Trainer {
   const TrainOptions& options_;
   const Recipe& recipe_;
   const Text& text_;
-  const Output& output_;
+  Output& output_;
   const rt::Device device_;
   const std::int64_t part_size_ = recipe_.batch_size / nn::ranks::count() / options_.accumulate;
 
@@ -224,7 +224,7 @@ void train(const TrainOptions& options) {
   recipe.model.vocab_size = std::max(recipe.model.vocab_size, text.vocabulary.size());
   nn::Notes identity = recipe.notes();
   identity.insert({{"text", text.fingerprint}, {"vocabulary", text.vocabulary.characters()}});
-  const Output output(options, identity);
+  Output output(options, identity);
   if (nn::ranks::index() == 0) examples::check_outputs({options.json, options.profile}, run_files(options.out));
 
   const rt::NaiveOps naive(options.naive);

@@ -142,7 +142,11 @@ class NothingLost(Case):
         self.refuse(self.command("--steps 3 --out run --resume"), CHECKPOINT, preexec_fn=fill_the_disk)
         self.refuse(self.command("--steps 9 --out run --overwrite --save-every 1 --lr 1e38"), "is not finite")
         self.assertTrue(self.read(f"run/{CHECKPOINT}") == good)
+        self.assertEqual(self.logged_steps("run")[:2], [1, 2])
+        self.assertNotIn(b"e+3", self.read("run/log.csv"))
         self.assertEqual(sorted(os.listdir(self.folder / "run")), [CHECKPOINT, "log.csv", "loss.svg"])
+        self.train("--steps 4 --out run --overwrite --save-every 3")
+        self.assertEqual(self.logged_steps("run"), [1, 2, 3, 4])
 
     def test_ctrl_c_saves(self) -> None:
         for attempt in range(8):
