@@ -9,7 +9,8 @@ BUILD_NEEDS=(
   "libcli11-dev=<CLI/CLI.hpp>" "libhwy-dev=<hwy/highway.h>" "libdnnl-dev=<oneapi/dnnl/dnnl.h>"
   "libpcre2-dev=<pcre2.h>" "zlib1g-dev=<zlib.h>"
 )
-TEST_NEEDS=("catch2=<catch2>")
+TEST_NEEDS=("catch2=<catch2>" python3=python3)
+MPI_NEEDS=(libopenmpi-dev=mpicxx openmpi-bin=mpirun)
 # Tools that are fetched once for all checkouts.
 RETAPE_CACHE=${XDG_CACHE_HOME:-${HOME:-/tmp}/.cache}/retape
 
