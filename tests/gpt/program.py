@@ -151,7 +151,9 @@ class NothingLost(Case):
     def test_ctrl_c_saves(self) -> None:
         for attempt in range(8):
             out = f"run{attempt}"
-            process = self.start_until(self.command(f"--steps 999999 --save-every 999999 --out {out}"), f"{out}/log.csv")
+            process = self.start_until(
+                self.command(f"--steps 999999 --save-every 999999 --out {out}"), f"{out}/log.csv"
+            )
             time.sleep(0.013 * attempt)  # so that it meets different kernels
             process.send_signal(signal.SIGTERM if attempt % 2 else signal.SIGINT)
             self.assertEqual(process.wait(600), 0)
