@@ -5,6 +5,13 @@
 namespace retape::detail::gpu {
 namespace {
 
+/// Hopper's backward takes 32 KiB of scratch for each head of each sequence, which would dwarf these.
+bool is_many_and_short(const AttentionArgs& args) {
+  constexpr std::int64_t kMany = 1024, kLongest = 16;
+  return args.visibility.sequences() * args.q.shape[1] > kMany &&
+         std::max(args.q.shape[2], args.k.shape[2]) <= kLongest * std::max<std::int64_t>(args.visibility.packed, 1);
+}
+
 class GpuAttention : public AttentionKernels {
  public:
   void forward(const AttentionArgs& args) override {
@@ -20,7 +27,8 @@ class GpuAttention : public AttentionKernels {
   void backward(const AttentionArgs& args, const AttentionGradients& gradients) override {
     if constexpr (kNvidiaTiers) {
       if (tier() >= Tier::mma && sm80::serves_attention(args)) {
-        const bool hopper = tier() == Tier::hopper && sm90::serves_attention(args) && sm90::serves_attention(gradients);
+        const bool hopper = tier() == Tier::hopper && sm90::serves_attention(args) &&
+                            sm90::serves_attention(gradients) && !is_many_and_short(args);
         return hopper ? sm90::attention_backward(args, gradients) : sm80::attention_backward(args, gradients);
       }
     }
