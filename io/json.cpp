@@ -68,7 +68,7 @@ Json parse_json(const Path& path, std::string_view text) {
 
 Json read_json(const Path& path) { return Json::parse(io::read_json_text(path)); }
 
-const Json& member(const Json& object, const std::string& key) {
+const Json& member(const Json& object, std::string_view key) {
   static const Json kMissing;
   const auto found = object.find(key);
   return found == object.end() ? kMissing : *found;

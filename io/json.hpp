@@ -17,6 +17,6 @@ Json parse_json(const Path& path, std::string_view text);
 Json read_json(const Path& path);
 
 /// Null if the key is missing or `object` is not an object.
-const Json& member(const Json& object, const std::string& key);
+const Json& member(const Json& object, std::string_view key);
 
 }  // namespace retape::detail
