@@ -34,13 +34,20 @@ TEST_CASE("softmax has a gradient, and handles extreme values", "[device]") {
   const Tensor x = leaf({0, 0}, {2});
   softmax(x).select(0, 0).backward();
   CHECK(close(x.grad(), {0.25, -0.25}));
-  CHECK(close(softmax(make({-FLT_MAX, -FLT_MAX, FLT_MAX, -FLT_MAX, 1e9, 1e9}, {3, 2})), {0.5, 0.5, 1, 0, 0.5, 0.5}));
-  CHECK(close(log_softmax(make({1e9, 1e9, -200, 0}, {2, 2})), {-M_LN2, -M_LN2, -200, 0}));
-  CHECK(all(isnan(softmax(make({-INFINITY, -INFINITY, NAN, 1, 1, INFINITY}, {3, 2})))).item<bool>());
+  // Padded to whole packs, the rows take another kernel.
+  const std::int64_t padding = GENERATE(0, 6);
+  const auto rows = [&](const std::vector<double>& values) {
+    return pad(make(values, {std::ssize(values) / 2, 2}), {0, padding}, -INFINITY);
+  };
+  CHECK(close(softmax(rows({-FLT_MAX, -FLT_MAX, FLT_MAX, -FLT_MAX, 1e9, 1e9})).slice(1, 0, 2),
+              {0.5, 0.5, 1, 0, 0.5, 0.5}));
+  CHECK(close(log_softmax(rows({1e9, 1e9, -200, 0})).slice(1, 0, 2), {-M_LN2, -M_LN2, -200, 0}));
+  const Tensor broken = rows({-INFINITY, -INFINITY, NAN, 1, 1, INFINITY});
+  CHECK(all(isnan(softmax(broken)) & isnan(log_softmax(broken))).item<bool>());
 }
 
 TEST_CASE("a long run of -inf gets no probability, and a very negative row beats the padding", "[device]") {
-  for (const std::int64_t width : {65, 3001, 40000}) {
+  for (const std::int64_t width : {65, 776, 3001, 40000}) {
     const Tensor x = full({2, width}, -INFINITY, on_device(f16));
     x.select(1, width - 2).fill_(-256);
     const Tensor expected = zeros_like(x);
@@ -250,8 +257,10 @@ TEST_CASE("the row ops take little memory beyond their results", "[device]") {
   CHECK(peak_mib([&] { softmax(x.reshape({128, 8192})); }) == 4);
 }
 
-TEST_CASE("both norms take the narrow kernel at a small model's width", "[gpu]") {
+TEST_CASE("softmax and both norms take the narrow kernel at a small model's width", "[gpu]") {
   const Tensor x = ones({8, 768}, on_device(GENERATE(f32, bf16))), weight = x.select(0, 0);
+  softmax(x);
+  CHECK(last_kernel() == "rows-narrow");
   rms_norm(x, weight);
   CHECK(last_kernel() == "rows-narrow");
   layer_norm(x, weight, weight);

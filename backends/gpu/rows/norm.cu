@@ -16,7 +16,7 @@ void launch_norm(const View& y, const NormArgs& args, const View& residual, cons
   kernel.rstds = args.rstd.as<float>();
   kernel.eps = static_cast<float>(args.eps);
   kernel.inverse_width = inverse_width(y);
-  if (is_narrow(kernel, y.shape[0], y.shape[1])) launch_narrow(kernel, y.shape[0], static_cast<int>(y.shape[1]));
+  if (has_plain_weights(kernel)) launch_narrow_or_rows(kernel, y.shape);
   else launch_rows(kernel, y.shape);
 }
 

@@ -1,6 +1,6 @@
 #include <retape/backends/gpu/backend.hpp>
 #include <retape/backends/gpu/rows/kernels.hpp>
-#include <retape/backends/gpu/rows/softmax.hpp>
+#include <retape/backends/gpu/rows/narrow_softmax.hpp>
 
 namespace retape::detail::gpu {
 namespace {
@@ -25,14 +25,14 @@ RowKernels& row_kernels() {
 void GpuRowKernels::softmax(const View& y, const View& x, bool log) {
   dispatch_float(x.dtype, [&](auto zero) {
     using T = decltype(zero);
-    launch_rows(Softmax<T>{{{Matrix<T>(x)}, Matrix<T>(y)}, log}, x.shape);
+    launch_narrow_or_rows(Softmax<T>{{{Matrix<T>(x)}, Matrix<T>(y)}, log}, x.shape);
   });
 }
 
 void GpuRowKernels::softmax_backward(const View& dx, const View& dy, const View& y, bool log) {
   dispatch_float(y.dtype, [&](auto zero) {
     using T = decltype(zero);
-    launch_rows(SoftmaxBackward<T>{{{Matrix<T>(y), Matrix<T>(dy)}, Matrix<T>(dx)}, log}, y.shape);
+    launch_narrow_or_rows(SoftmaxBackward<T>{{{Matrix<T>(y), Matrix<T>(dy)}, Matrix<T>(dx)}, log}, y.shape);
   });
 }
 
