@@ -6,11 +6,12 @@ A ratio is the peer's time over retape's, so above 1 is better for retape.
 
 import argparse
 import json
-import os
 import statistics
 import sys
+from functools import partial
 from pathlib import Path
 
+import workers
 from op_cases import PACKAGE, PEERS, Case, Results, read_results
 
 Timings = dict[str, dict[str, float]]
@@ -39,27 +40,26 @@ def save_timings(path: Path | None, hardware: str, timings: Timings) -> None:
 
 def measure_missing(all_results: list[Results], timings: Timings, arguments: argparse.Namespace) -> int:
     """Gives the number of failures, none of which stops the others."""
-    jobs = {
-        key(case, peer, pass_name): (case, peer, pass_name != "fwd")
+    jobs = [
+        (name, case, peer, pass_name != "fwd", arguments.seconds)
         for results in all_results
         for case in results.cases
         for peer in case.peers + [PACKAGE] * case.is_in_package
         for pass_name in case.us
-        if peer in arguments.peers and key(case, peer, pass_name) not in timings
-    }
+        if peer in arguments.peers and (name := key(case, peer, pass_name)) not in timings
+    ]
     if not jobs:
         return 0
     import torch_runs  # tables from saved timings need no PyTorch
 
-    torch_runs.fill_compile_cache(list(jobs.values()), arguments.workers)
-    torch_runs.set_up(all_results[0].cases[0].on_gpu)
-    failures = 0
-    for name, job in jobs.items():
-        try:
-            timings[name] = torch_runs.measure(*job, arguments.seconds)
-        except Exception as error:
+    on_gpu, failures = jobs[0][1].on_gpu, 0
+    count = min(arguments.workers or workers.default_count(on_gpu), len(jobs))
+    for name, outcome in workers.results(torch_runs.attempt, jobs, count, partial(torch_runs.set_up, on_gpu)):
+        if isinstance(outcome, str):
             failures += 1
-            print(f"{name} failed: {error!r:.300}", file=sys.stderr, flush=True)
+            print(f"{name} failed: {outcome}", file=sys.stderr, flush=True)
+        else:
+            timings[name] = outcome
         save_timings(arguments.timings, all_results[0].hardware, timings)
     return failures
 
@@ -113,7 +113,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--timings", type=Path, help="keeps the peers' timings; only the missing ones are measured")
     parser.add_argument("--peers", default=",".join(PEERS), help="those to measure, or none (default: %(default)s)")
     parser.add_argument("--seconds", type=float, default=0.1, help="spent on each row (default: %(default)s)")
-    parser.add_argument("--workers", type=int, default=min(os.cpu_count() or 1, 12), help="processes that compile")
+    parser.add_argument("--workers", type=int, help="processes that prepare cases; only one times at once")
     parser.add_argument("--out", type=Path, help="also write the tables there")
     arguments = parser.parse_args()
     arguments.peers = set(arguments.peers.split(",")) - {"none"}

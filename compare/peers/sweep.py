@@ -12,18 +12,22 @@ import random
 import statistics
 import sys
 import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import timing
 import torch
-from sweep_draws import FAMILIES, Dice, Draw, enlarged
+import torch_runs
+import workers
+from sweep_draws import FAMILIES, FIXED, Dice, Draw, enlarged
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Function = Callable[[list[Tensor]], Any]
+Job = tuple[int, int | dict[str, Any]]  # a seed, and the number of a draw or a case of the table
 NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "float64": "f64", "int64": "i64", "int32": "i32"}
 NAMES |= {"uint8": "u8", "bool": "bool"}
 BACKENDS = {
@@ -35,6 +39,7 @@ BACKENDS = {
 
 @dataclass
 class Row:
+    seed: int
     source: str  # "models" or "table"
     op: str
     label: str
@@ -48,6 +53,13 @@ class Row:
         return self.peer_us / self.us
 
 
+@dataclass
+class Findings:
+    rows: list[Row] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+
+
 class Retape:
     """tests/sweep/bridge.cpp."""
 
@@ -57,6 +69,11 @@ class Retape:
 
     def ask(self, request: dict[str, Any] | None) -> Any:
         return json.loads(self.entry(b"" if request is None else json.dumps(request, default=describe).encode()))
+
+
+@cache
+def retape_in(library: Path) -> Retape:
+    return Retape(library)
 
 
 def describe(x: Tensor) -> dict[str, Any]:
@@ -108,111 +125,139 @@ def fits(draw: Draw, largest: int) -> bool:
         return False
 
 
-class Sweep:
-    def __init__(self, options: argparse.Namespace) -> None:
-        self.options = options
-        self.on_gpu = options.device == "cuda"
-        self.retape = Retape(options.library)
-        self.rows: list[Row] = []
-        self.faults: list[str] = []
-        self.skipped: list[str] = []
+def jobs_of(options: argparse.Namespace) -> list[Job]:
+    if options.fixed:
+        return [(0, i) for i in range(len(FIXED))]
+    jobs: list[Job] = []
+    for seed in options.seed:
+        cases = [] if options.no_table else retape_in(options.library).ask(None)
+        random.Random(seed).shuffle(cases)  # so that an interrupted run is a fair sample
+        jobs += [(seed, i) for i in range(options.draws)]
+        jobs += [(seed, case) for case in cases if options.only in case["name"]]
+    return jobs
 
-    def draws(self) -> Iterator[Draw]:
-        """Each has dice of its own, so that a filter or a new case changes no other."""
-        for i in range(self.options.draws):
-            yield FAMILIES[i % len(FAMILIES)](Dice(f"{self.options.seed} {i}", self.on_gpu))
-        cases = [] if self.options.no_table else self.retape.ask(None)
-        random.Random(self.options.seed).shuffle(cases)  # so that an interrupted run is a fair sample
-        for case in cases:
-            dice = Dice(f"{self.options.seed} {case['name']}", self.on_gpu)
-            tries = (enlarged(dice, case) for _ in range(6) if self.options.only in case["name"])
-            yield from next(([draw] for draw in tries if draw and fits(draw, dice.largest)), [])
 
-    def peer_times(
-        self, draw: Draw, way: str, sets: list[list[Tensor]], upstream: list[Tensor | None]
-    ) -> dict[str, float]:
-        function = function_of(draw)
-        if way == "compile":
-            torch.compiler.reset()
-            function = torch.compile(function, dynamic=False)
-        if way == "channels_last":
-            sets = [converted(x, channels_last) for x in sets]
-            upstream = [dy if dy is None else channels_last(dy) for dy in upstream]
+def draw_of(options: argparse.Namespace, job: Job) -> Draw | None:
+    """Each has dice of its own, so that a filter or a new case changes no other."""
+    seed, which = job
+    on_gpu = options.device == "cuda"
+    if isinstance(which, int):
+        return FIXED[which] if options.fixed else FAMILIES[which % len(FAMILIES)](Dice(f"{seed} {which}", on_gpu))
+    dice = Dice(f"{seed} {which['name']}", on_gpu)
+    tries = (enlarged(dice, which) for _ in range(6))
+    return next((draw for draw in tries if draw and fits(draw, dice.largest)), None)
 
-        def time(seeds: list[Tensor | None]) -> float:
-            def call(i: int) -> object:
-                return results_of(function, sets[i], seeds)
 
-            return timing.microseconds(self.on_gpu, len(sets), call, self.options.seconds)
+def peer_times(
+    options: argparse.Namespace, draw: Draw, way: str, sets: list[list[Tensor]], upstream: list[Tensor | None]
+) -> dict[str, float]:
+    function = function_of(draw)
+    if way == "compile":
+        torch.compiler.reset()
+        function = torch.compile(function, dynamic=False)
+    if way == "channels_last":
+        sets = [converted(x, channels_last) for x in sets]
+        upstream = [dy if dy is None else channels_last(dy) for dy in upstream]
 
-        with sdpa_kernel(BACKENDS[way]) if way in BACKENDS else contextlib.nullcontext():
-            times = {"both": time(upstream)} if upstream else {}
-            with torch.no_grad():
-                return times | {"fwd": time([])}
+    def time(seeds: list[Tensor | None]) -> float:
+        def call(i: int) -> object:
+            return results_of(function, sets[i], seeds)
 
-    def run(self, draw: Draw) -> None:
-        name, function, x = f"{draw.op} {draw.label}", function_of(draw), draw.make()
-        outputs = outputs_of(function, x)
-        upstream = [torch.randn(y.shape, dtype=y.dtype) if y.requires_grad else None for y in outputs]
-        upstream = upstream if any(y.requires_grad for y in outputs) else []
-        if self.on_gpu:
-            # What reads back cannot be timed in a graph.
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                results_of(function, x, upstream)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-        wide = converted(x, lambda each: each.to(torch.float32, copy=True) if each.is_floating_point() else each)
+        return timing.microseconds(options.device == "cuda", len(sets), call, options.seconds)
+
+    with sdpa_kernel(BACKENDS[way]) if way in BACKENDS else contextlib.nullcontext():
+        times = {"both": time(upstream)} if upstream else {}
+        with torch.no_grad():
+            return times | {"fwd": time([])}
+
+
+def compare(options: argparse.Namespace, seed: int, draw: Draw) -> Findings:
+    on_gpu, retape = options.device == "cuda", retape_in(options.library)
+    name, function, x = f"{draw.op} {draw.label}", function_of(draw), draw.make()
+    outputs = outputs_of(function, x)
+    upstream = [torch.randn(y.shape, dtype=y.dtype) if y.requires_grad else None for y in outputs]
+    upstream = upstream if any(y.requires_grad for y in outputs) else []
+    if on_gpu:
+        # What reads back cannot be timed in a graph.
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            results_of(function, x, upstream)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    wide = converted(x, lambda each: each.to(torch.float32, copy=True) if each.is_floating_point() else each)
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False, deterministic=True):
         expected = [torch.zeros(()) if y is None else y.detach() for y in results_of(function, wide, upstream)]
-        actual = [torch.zeros(y.shape, dtype=y.dtype) for y in expected]
-        count = min(timing.sets_to_rotate(self.on_gpu, sum(each.nbytes for each in x)), 16)
-        sets = [x, *(draw.make() for _ in range(count - 1))]
+    actual = [torch.zeros(y.shape, dtype=y.dtype) for y in expected]
+    count = min(timing.sets_to_rotate(on_gpu, sum(each.nbytes for each in x)), 16)
+    sets = [x, *(draw.make() for _ in range(count - 1))]
 
-        if self.on_gpu:
-            torch.cuda.synchronize()
-        request = {"op": draw.op, "numbers": draw.numbers, "sets": sets, "upstream": upstream, "results": actual}
-        reply = self.retape.ask(request | {"gpu": self.on_gpu, "seconds": self.options.seconds})
-        if "error" in reply:
-            # The table's C++ may have sizes written into it that PyTorch's expression does not.
-            (self.skipped if draw.numbers is None else self.faults).append(f"{name}: {reply['error']}")
-            return
-        error = max(map(error_of, actual, expected))
-        if error > (2e-3 if draw.label.startswith("f32") else 4e-2):
-            self.faults.append(f"{name}: relative error {error:.2g}")
+    if on_gpu:
+        torch.cuda.synchronize()
+    request = {"op": draw.op, "numbers": draw.numbers, "sets": sets, "upstream": upstream, "gpu": on_gpu}
+    reply = retape.ask(request | {"results": actual})
+    if "error" not in reply:
+        with workers.alone():
+            reply = retape.ask(request | {"seconds": options.seconds})
+    if "error" in reply:
+        # The table's C++ may have sizes written into it that PyTorch's expression does not.
+        failure = [f"{name}: {reply['error']}"]
+        return Findings(skipped=failure) if draw.numbers is None else Findings(faults=failure)
+    found = Findings()
+    error = max(map(error_of, actual, expected))
+    if error > (2e-3 if draw.label.startswith("f32") else 4e-2):
+        found.faults.append(f"{name}: relative error {error:.2g}")
 
-        peers = {"eager": self.peer_times(draw, "eager", sets, upstream)}
-        for way in draw.ways[1:]:
-            if way == "channels_last" or (self.on_gpu and not (way == "compile" and self.options.no_compile)):
-                with contextlib.suppress(RuntimeError):  # a backend that does not take these arguments
-                    peers[way] = self.peer_times(draw, way, sets, upstream)
-        source = "table" if draw.numbers is None else "models"
-        for passes, us in reply["times"].items():
-            peer_us, way = min((times[passes], way) for way, times in peers.items())
-            self.rows.append(Row(source, draw.op, draw.label, passes, us, way, peer_us))
+    peers = {"eager": peer_times(options, draw, "eager", sets, upstream)}
+    for way in draw.ways[1:]:
+        if way == "channels_last" or (on_gpu and not (way == "compile" and options.no_compile)):
+            with contextlib.suppress(RuntimeError):  # a backend that does not take these arguments
+                peers[way] = peer_times(options, draw, way, sets, upstream)
+    source = "table" if draw.numbers is None else "models"
+    for passes, us in reply["times"].items():
+        peer_us, way = min((times[passes], way) for way, times in peers.items())
+        found.rows.append(Row(seed, source, draw.op, draw.label, passes, us, way, peer_us))
+    return found
 
-    def report(self) -> None:
-        print(f"{'ratio':>6} {'retape us':>10} {'PyTorch us':>10}")
-        for row in sorted(self.rows, key=lambda row: row.ratio)[: self.options.rows]:
-            print(
-                f"{row.ratio:6.2f} {row.us:10.1f} {row.peer_us:10.1f} {row.passes:4} {row.op} {row.label} ({row.peer})"
-            )
-        floor = 20 if self.on_gpu else 100
-        for source in ("models", "table"):
-            if rows := [row for row in self.rows if row.source == source]:
-                mean = statistics.geometric_mean(row.ratio for row in rows)
-                worst = min((row.ratio for row in rows if row.us >= floor), default=math.nan)
-                lost = sum(row.ratio < 1 for row in rows)
-                print(f"{source}: {len(rows)} timings, {lost} lost; geometric mean {mean:.2f}; ", end="")
-                print(f"worst of {floor} us or more {worst:.2f}")
-        print(*(f"WRONG {fault}" for fault in self.faults), f"{len(self.skipped)} calls skipped", sep="\n")
-        if self.options.json:
-            found = {"rows": [asdict(row) for row in self.rows], "faults": self.faults, "skipped": self.skipped}
-            self.options.json.write_text(json.dumps(found, indent=1))
+
+def run(options: argparse.Namespace, job: Job) -> Findings:
+    draw = draw_of(options, job)
+    if draw is None or options.only not in draw.op:
+        return Findings()
+    torch.manual_seed(job[0])
+    try:
+        return compare(options, job[0], draw)
+    except (RuntimeError, IndexError, ValueError) as error:
+        return Findings(skipped=[f"{draw.op} {draw.label}: PyTorch: {error}"])
+    finally:
+        torch.cuda.empty_cache()
+
+
+def set_up(device: str) -> None:
+    warnings.simplefilter("ignore")
+    torch.set_default_device(device)
+    torch_runs.set_up(device == "cuda")
+
+
+def report(options: argparse.Namespace, found: Findings) -> None:
+    print(f"{'ratio':>6} {'retape us':>10} {'PyTorch us':>10}")
+    for row in sorted(found.rows, key=lambda row: row.ratio)[: options.rows]:
+        print(f"{row.ratio:6.2f} {row.us:10.1f} {row.peer_us:10.1f} {row.passes:4} {row.op} {row.label} ({row.peer})")
+    floor = 20 if options.device == "cuda" else 100
+    for seed, source in sorted({(row.seed, row.source) for row in found.rows}):
+        rows = [row for row in found.rows if (row.seed, row.source) == (seed, source)]
+        mean = statistics.geometric_mean(row.ratio for row in rows)
+        worst = min((row.ratio for row in rows if row.us >= floor), default=math.nan)
+        lost = sum(row.ratio < 1 for row in rows)
+        print(f"seed {seed}, {source}: {len(rows)} timings, {lost} lost; geometric mean {mean:.2f}; ", end="")
+        print(f"worst of {floor} us or more {worst:.2f}")
+    print(*(f"WRONG {fault}" for fault in found.faults), f"{len(found.skipped)} calls skipped", sep="\n")
+    if options.json:
+        options.json.write_text(json.dumps(asdict(found), indent=1))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, nargs="+", default=[1])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--library", type=Path, default=Path("build/lib/libretape-sweep.so"))
     parser.add_argument("--draws", type=int, default=96, help="calls at the sizes of real models")
@@ -220,6 +265,8 @@ def main() -> int:
     parser.add_argument(
         "--no-compile", action="store_true", help="leave out torch.compile, which takes most of the time"
     )
+    parser.add_argument("--fixed", action="store_true", help="only a few fixed cases of attention, with no seed")
+    parser.add_argument("--workers", type=int, help="processes that prepare calls; only one times at once")
     parser.add_argument("--only", default="", help="only ops whose name contains this")
     parser.add_argument("--seconds", type=float, default=0.02, help="to spend on each timing")
     parser.add_argument("--rows", type=int, default=40, help="how many of the worst to print")
@@ -228,22 +275,14 @@ def main() -> int:
     if not options.library.exists():
         parser.error(f"{options.library} does not exist; build the target retape-sweep, or give --library")
 
-    warnings.simplefilter("ignore")
-    torch.set_default_device(options.device)
-    torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cudnn.benchmark = True
-    if options.device == "cuda":
-        torch.cuda.set_stream(torch.cuda.Stream())
-    sweep = Sweep(options)
-    with contextlib.suppress(KeyboardInterrupt):  # what has been measured is still reported
-        for draw in (draw for draw in sweep.draws() if options.only in draw.op):
-            torch.manual_seed(options.seed)
-            try:
-                sweep.run(draw)
-            except (RuntimeError, IndexError, ValueError) as error:
-                sweep.skipped.append(f"{draw.op} {draw.label}: PyTorch: {error}")
-    sweep.report()
-    return int(bool(sweep.faults))
+    count = options.workers or workers.default_count(options.device == "cuda")
+    found = Findings()
+    try:
+        for part in workers.results(partial(run, options), jobs_of(options), count, partial(set_up, options.device)):
+            found = Findings(found.rows + part.rows, found.faults + part.faults, found.skipped + part.skipped)
+    finally:  # what has been measured is reported, also after Ctrl-C
+        report(options, found)
+    return int(bool(found.faults))
 
 
 if __name__ == "__main__":

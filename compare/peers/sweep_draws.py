@@ -75,6 +75,11 @@ def attention(dice: Dice) -> Draw:
     heads = kv_heads * group
     batch = max(dice.elements() // (heads * max(keys, queries) * dim), 1)
     option = dice.one_of("", "causal" if queries == keys else "", "padding", "mask", "bias", "learned bias")
+    return attention_of(dtype, (batch, heads, queries, dim), kv_heads, keys, option)
+
+
+def attention_of(dtype: str, shape: tuple[int, int, int, int], kv_heads: int, keys: int, option: str) -> Draw:
+    batch, heads, queries, dim = shape
 
     def make() -> list[Tensor]:
         x = [normal(dtype, batch, heads, queries, dim), *(normal(dtype, batch, kv_heads, keys, dim) for _ in "kv")]
@@ -87,7 +92,7 @@ def attention(dice: Dice) -> Draw:
         return x
 
     label = f"{dtype} {batch},{heads}/{kv_heads},{queries}x{keys},{dim} {option}"
-    expression = f"F.scaled_dot_product_attention(*x, is_causal=bool(n[0]), enable_gqa={group > 1})"
+    expression = f"F.scaled_dot_product_attention(*x, is_causal=bool(n[0]), enable_gqa={heads > kv_heads})"
     return Draw(
         "attention", label, make, expression, [int(option == "causal")], ["eager", "cudnn", "flash", "efficient"]
     )
@@ -197,6 +202,14 @@ def along_an_axis(dice: Dice) -> Draw:
 
 
 FAMILIES = [attention, attention, row_op, row_op, product, image_op, group_norm, indexing, along_an_axis]
+# The cases that docs/performance.md gives beside the grid of retape-compare, which has no masks or biases.
+FIXED = [
+    attention_of("bf16", (32, 12, 512, 64), 12, 512, "padding"),
+    attention_of("bf16", (16, 12, 512, 64), 12, 512, "mask"),
+    attention_of("bf16", (16, 12, 512, 64), 12, 512, "bias"),
+    attention_of("bf16", (16, 12, 512, 64), 12, 512, "learned bias"),
+    attention_of("bf16", (4, 8, 2048, 256), 4, 2048, "causal"),
+]
 
 
 def is_distinct(example: dict[str, Any]) -> bool:

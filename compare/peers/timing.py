@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 import torch
+import workers
 
 ROTATED_BYTES = 200_000_000
 MOST_SETS = 128
@@ -40,8 +41,11 @@ def repeated(on_gpu: bool, sets: int, calls: int, call: Callable[[int], object])
     if not on_gpu:
         return step
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+    graph.capture_begin()  # torch.cuda.graph would also empty the allocator's cache, which takes longer than the timing
+    try:
         step()
+    finally:
+        graph.capture_end()
     graph.replay()
     replay: Callable[[], object] = graph.replay
     return replay
@@ -53,16 +57,19 @@ def microseconds(on_gpu: bool, sets: int, call: Callable[[int], object], seconds
     for i in range(3):
         call(i % sets)
     # Python's overhead would inflate this estimate, so on a GPU it comes from a graph too.
-    one_call = max(seconds_of(on_gpu, repeated(on_gpu, sets, 1, call)), 1e-9)
+    step = repeated(on_gpu, sets, 1, call)
+    with workers.alone():
+        one_call = max(min(seconds_of(on_gpu, step) for _ in range(2)), 1e-9)
     calls = sets * math.ceil(min(SAMPLE_SECONDS / one_call, MOST_CALLS) / sets)
     step = repeated(on_gpu, sets, calls, call)
     samples: list[float] = []
     spent = 0.0
-    while len(samples) < FEWEST_SAMPLES or spent < seconds:
-        # An untimed replay keeps the GPU busy while the timed one is being launched.
-        lead_in = on_gpu and (not samples or samples[-1] < LONG_SAMPLE_SECONDS)
-        if lead_in:
-            step()
-        samples.append(seconds_of(on_gpu, step))
-        spent += samples[-1] * (2 if lead_in else 1)
+    with workers.alone():
+        while len(samples) < FEWEST_SAMPLES or spent < seconds:
+            # An untimed replay keeps the GPU busy while the timed one is being launched.
+            lead_in = on_gpu and (not samples or samples[-1] < LONG_SAMPLE_SECONDS)
+            if lead_in:
+                step()
+            samples.append(seconds_of(on_gpu, step))
+            spent += samples[-1] * (2 if lead_in else 1)
     return statistics.median(samples) / calls * 1e6

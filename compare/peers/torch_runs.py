@@ -1,17 +1,17 @@
 """Runs one case on one peer."""
 
-import contextlib
 import gc
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import timing
 import torch
 import torch._dynamo
 import torch._inductor.config
 import torch_ops
+import workers
 from op_cases import COMPILED_PEERS, Case
 from torch import Tensor
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch_ops import Function
 
 LARGEST_CHECKED = 1 << 25  # scores in one group of heads
@@ -19,7 +19,9 @@ LARGEST_CHECKED = 1 << 25  # scores in one group of heads
 
 def set_up(on_gpu: bool) -> None:
     torch._inductor.config.compile_threads = 1
-    # Workers that share the GPU tune kernels badly. Their code is reused, their choices must not be.
+    # Inductor's choice among a kernel's configurations is a timing too.
+    tune: Any = CachingAutotuner.benchmark_all_configs
+    CachingAutotuner.benchmark_all_configs = workers.alone()(tune)  # type: ignore[method-assign]
     torch._inductor.config.autotune_local_cache = False
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False
@@ -96,23 +98,11 @@ def measure(case: Case, peer: str, backward: bool, seconds: float) -> dict[str, 
     return result
 
 
-def compile_once(job: tuple[Case, str, bool]) -> None:
-    case, peer, backward = job
-    # Whatever fails here fails again, and is reported, when it is measured.
-    with contextlib.suppress(Exception):
-        function = prepare(case, peer)
-        evaluate(function, *operands(case, function, backward))
-        if case.on_gpu:
-            torch.cuda.empty_cache()
-
-
-def fill_compile_cache(jobs: list[tuple[Case, str, bool]], workers: int) -> None:
-    """Compiles in parallel processes, so that the measuring one finds everything on disk."""
-    jobs = sorted((job for job in jobs if job[1] in COMPILED_PEERS), key=lambda job: (job[1] != "flex", not job[2]))
-    workers = min(workers, len(jobs))
-    if workers < 2:
-        return
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(workers, context, set_up, (jobs[0][0].on_gpu,)) as pool:
-        for job in jobs:
-            pool.submit(compile_once, job)
+def attempt(job: tuple[str, Case, str, bool, float]) -> tuple[str, dict[str, float] | str]:
+    """The job's name, with its timing or why there is none."""
+    try:
+        return job[0], measure(*job[1:])
+    except Exception as error:
+        return job[0], f"{error!r:.300}"
+    finally:
+        torch.cuda.empty_cache()

@@ -126,15 +126,7 @@ Tensors results_of(const Function& function, const Tensors& inputs, const Tensor
   return results;
 }
 
-Json run(const Json& request) {
-  const Device device = request.at("gpu").get<bool>() ? Device::cuda() : Device::cpu();
-  const Function function = function_of(request);
-  std::vector<Tensors> sets;
-  for (const Json& set : request.at("sets")) sets.push_back(tensors_of(set, device));
-  const Tensors upstream = tensors_of(request.at("upstream"), device);
-
-  const Tensors results = results_of(function, sets.at(0), upstream);
-  Tensors places = tensors_of(request.at("results"), device);
+void copy_results(const Tensors& results, Tensors places) {
   if (results.size() != places.size()) throw ValueError("retape and PyTorch give different numbers of results");
   for (std::size_t i = 0; i < places.size(); ++i) {
     if (!results[i].defined()) continue;
@@ -142,16 +134,31 @@ Json run(const Json& request) {
       throw ShapeError("a result has shape " + to_string(results[i].shape()));
     places[i].copy_(results[i].detach().to(places[i].dtype()));
   }
+}
+
+/// Writes the "results" if the request has a place for them, and otherwise times both passes.
+Json run(const Json& request) {
+  const Device device = request.at("gpu").get<bool>() ? Device::cuda() : Device::cpu();
+  const Function function = function_of(request);
+  std::vector<Tensors> sets;
+  for (const Json& set : request.at("sets")) sets.push_back(tensors_of(set, device));
+  const Tensors upstream = tensors_of(request.at("upstream"), device);
 
   const auto microseconds = [&](const Tensors& seeds) {
     compare::detail::Timer timer(device, sets.size(), [&](std::size_t set) { results_of(function, sets[set], seeds); });
     while (!timer.has_enough(request.at("seconds").get<double>())) timer.sample();
     return timer.microseconds().median;
   };
-  Json times;
-  if (!upstream.empty()) times["both"] = microseconds(upstream);
-  const NoGrad inference;
-  times["fwd"] = microseconds({});
+  Json times = Json::object();
+  if (request.contains("results")) {
+    copy_results(results_of(function, sets.at(0), upstream), tensors_of(request.at("results"), device));
+    const NoGrad inference;
+    results_of(function, sets[0], {});  // compiles the forward pass's kernels, while other workers may still run
+  } else {
+    if (!upstream.empty()) times["both"] = microseconds(upstream);
+    const NoGrad inference;
+    times["fwd"] = microseconds({});
+  }
   device.synchronize();
   return {{"times", times}};
 }
