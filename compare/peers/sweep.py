@@ -27,9 +27,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Function = Callable[[list[Tensor]], Any]
+Sets = list[list[Tensor]]
+Timer = Callable[[], dict[str, float]]  # gives the microseconds of each pass
 Job = tuple[int, int | dict[str, Any]]  # a seed, and the number of a draw or a case of the table
 NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "float64": "f64", "int64": "i64", "int32": "i32"}
 NAMES |= {"uint8": "u8", "bool": "bool"}
+# Among hundreds of timings, the worst would otherwise be a moment's noise. So both sides of a loss are timed again.
+SUSPICIOUS_RATIO, MOST_RETRIALS = 0.7, 2
 BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -58,6 +62,10 @@ class Findings:
     rows: list[Row] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
+
+
+class RetapeError(Exception):
+    pass
 
 
 class Retape:
@@ -109,6 +117,10 @@ def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
 
 
+def in_channels_last(sets: Sets, upstream: list[Tensor | None]) -> tuple[Sets, list[Tensor | None]]:
+    return [converted(x, channels_last) for x in sets], [dy if dy is None else channels_last(dy) for dy in upstream]
+
+
 def error_of(actual: Tensor, expected: Tensor) -> float:
     ours, theirs = actual.double(), expected.detach().double()
     same = (ours == theirs) | (ours.isnan() & theirs.isnan())
@@ -148,73 +160,102 @@ def draw_of(options: argparse.Namespace, job: Job) -> Draw | None:
     return next((draw for draw in tries if draw and fits(draw, dice.largest)), None)
 
 
-def peer_times(
-    options: argparse.Namespace, draw: Draw, way: str, sets: list[list[Tensor]], upstream: list[Tensor | None]
-) -> dict[str, float]:
+def peer_timer(options: argparse.Namespace, draw: Draw, way: str, sets: Sets, upstream: list[Tensor | None]) -> Timer:
     function = function_of(draw)
     if way == "compile":
         torch.compiler.reset()
         function = torch.compile(function, dynamic=False)
     if way == "channels_last":
-        sets = [converted(x, channels_last) for x in sets]
-        upstream = [dy if dy is None else channels_last(dy) for dy in upstream]
+        sets, upstream = in_channels_last(sets, upstream)
 
     def time(seeds: list[Tensor | None]) -> float:
         def call(i: int) -> object:
             return results_of(function, sets[i], seeds)
 
-        return timing.microseconds(options.device == "cuda", len(sets), call, options.seconds)
+        return timing.microseconds(options.device == "cuda", len(sets), call, options.seconds, draw.op == "conv2d")
 
-    with sdpa_kernel(BACKENDS[way]) if way in BACKENDS else contextlib.nullcontext():
-        times = {"both": time(upstream)} if upstream else {}
-        with torch.no_grad():
-            return times | {"fwd": time([])}
+    def time_passes() -> dict[str, float]:
+        with sdpa_kernel(BACKENDS[way]) if way in BACKENDS else contextlib.nullcontext():
+            times = {"both": time(upstream)} if upstream else {}
+            with torch.no_grad():
+                return times | {"fwd": time([])}
+
+    return time_passes
+
+
+class Side:
+    """The fastest time of each pass so far, and the way that gave it."""
+
+    def __init__(self) -> None:
+        self.best: dict[str, tuple[float, str]] = {}
+        self.timers: dict[str, Timer] = {}
+
+    def time(self, way: str, timer: Timer) -> None:
+        self.timers[way] = timer
+        for passes, us in timer().items():
+            self.best[passes] = min(self.best.get(passes, (math.inf, "")), (us, way))
+
+    def time_again(self) -> None:
+        for way in {way for _, way in self.best.values()}:
+            self.time(way, self.timers[way])
 
 
 def compare(options: argparse.Namespace, seed: int, draw: Draw) -> Findings:
     on_gpu, retape = options.device == "cuda", retape_in(options.library)
     name, function, x = f"{draw.op} {draw.label}", function_of(draw), draw.make()
-    outputs = outputs_of(function, x)
+    with timing.untuned():
+        outputs = outputs_of(function, x)
     upstream = [torch.randn(y.shape, dtype=y.dtype) if y.requires_grad else None for y in outputs]
     upstream = upstream if any(y.requires_grad for y in outputs) else []
     if on_gpu:
         # What reads back cannot be timed in a graph.
         torch.cuda.set_sync_debug_mode("error")
         try:
-            results_of(function, x, upstream)
+            with timing.untuned():
+                results_of(function, x, upstream)
         finally:
             torch.cuda.set_sync_debug_mode("default")
     wide = converted(x, lambda each: each.to(torch.float32, copy=True) if each.is_floating_point() else each)
-    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False, deterministic=True):
+    with timing.untuned():
         expected = [torch.zeros(()) if y is None else y.detach() for y in results_of(function, wide, upstream)]
     actual = [torch.zeros(y.shape, dtype=y.dtype) for y in expected]
     count = min(timing.sets_to_rotate(on_gpu, sum(each.nbytes for each in x)), 16)
     sets = [x, *(draw.make() for _ in range(count - 1))]
 
-    if on_gpu:
-        torch.cuda.synchronize()
-    request = {"op": draw.op, "numbers": draw.numbers, "sets": sets, "upstream": upstream, "gpu": on_gpu}
-    reply = retape.ask(request | {"results": actual})
-    if "error" not in reply:
-        with workers.alone():
+    def time_retape(request: dict[str, Any]) -> dict[str, float]:
+        with timing.alone(on_gpu):
             reply = retape.ask(request | {"seconds": options.seconds})
-    if "error" in reply:
-        # The table's C++ may have sizes written into it that PyTorch's expression does not.
-        failure = [f"{name}: {reply['error']}"]
-        return Findings(skipped=failure) if draw.numbers is None else Findings(faults=failure)
-    found = Findings()
-    error = max(map(error_of, actual, expected))
-    if error > (2e-3 if draw.label.startswith("f32") else 4e-2):
-        found.faults.append(f"{name}: relative error {error:.2g}")
+        if "error" in reply:
+            raise RetapeError(reply["error"])
+        return dict(reply["times"])
 
-    peers = {"eager": peer_times(options, draw, "eager", sets, upstream)}
+    # Each side gets the faster layout of images.
+    layouts = [(sets, upstream)] + ([in_channels_last(sets, upstream)] if "channels_last" in draw.ways else [])
+    found, ours, theirs = Findings(), Side(), Side()
+    for layout, (inputs, seeds) in enumerate(layouts):
+        if on_gpu:
+            torch.cuda.synchronize()
+        request = {"op": draw.op, "numbers": draw.numbers, "sets": inputs, "upstream": seeds, "gpu": on_gpu}
+        if "error" in (reply := retape.ask(request | {"results": actual})):
+            raise RetapeError(reply["error"])
+        error = max(map(error_of, actual, expected))
+        if error > (2e-3 if draw.label.startswith("f32") else 4e-2):
+            found.faults.append(f"{name}: relative error {error:.2g}")
+        ours.time(str(layout), partial(time_retape, request))
+
+    theirs.time("eager", peer_timer(options, draw, "eager", sets, upstream))
     for way in draw.ways[1:]:
         if way == "channels_last" or (on_gpu and not (way == "compile" and options.no_compile)):
             with contextlib.suppress(RuntimeError):  # a backend that does not take these arguments
-                peers[way] = peer_times(options, draw, way, sets, upstream)
+                theirs.time(way, peer_timer(options, draw, way, sets, upstream))
+    for _ in range(MOST_RETRIALS):
+        if all(theirs.best[passes][0] >= SUSPICIOUS_RATIO * us for passes, (us, _) in ours.best.items()):
+            break
+        ours.time_again()
+        theirs.time_again()
     source = "table" if draw.numbers is None else "models"
-    for passes, us in reply["times"].items():
-        peer_us, way = min((times[passes], way) for way, times in peers.items())
+    for passes, (us, _) in ours.best.items():
+        peer_us, way = theirs.best[passes]
         found.rows.append(Row(seed, source, draw.op, draw.label, passes, us, way, peer_us))
     return found
 
@@ -226,6 +267,10 @@ def run(options: argparse.Namespace, job: Job) -> Findings:
     torch.manual_seed(job[0])
     try:
         return compare(options, job[0], draw)
+    except RetapeError as error:
+        # The table's C++ may have sizes written into it that PyTorch's expression does not.
+        failure = [f"{draw.op} {draw.label}: {error}"]
+        return Findings(skipped=failure) if draw.numbers is None else Findings(faults=failure)
     except (RuntimeError, IndexError, ValueError) as error:
         return Findings(skipped=[f"{draw.op} {draw.label}: PyTorch: {error}"])
     finally:

@@ -12,8 +12,12 @@ from torch import Tensor
 
 T = TypeVar("T")
 FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-# Their sizes are not free, or the table's expression is a reference and not what a user would run.
-NOT_ENLARGED = re.compile(r"conv|pool|fold|attention|rope|matmul|linear|einsum|lstm|gru|rnn|dropout|empty|\bno ", re.I)
+# Their sizes are not free, the table's expression is only a reference and does other work, or PyTorch leaves the
+# result open.
+NOT_ENLARGED = re.compile(
+    r"conv|pool|fold|attention|rope|matmul|linear|einsum|lstm|gru|rnn|dropout|empty|\bno |with repeats|channels last",
+    re.I,
+)
 
 
 @dataclass

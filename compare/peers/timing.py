@@ -1,9 +1,10 @@
 """The timing method of compare/timing.cpp, for PyTorch."""
 
+import contextlib
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 import workers
@@ -14,6 +15,33 @@ SAMPLE_SECONDS = 1e-3
 MOST_CALLS = 256
 LONG_SAMPLE_SECONDS = 5e-3
 FEWEST_SAMPLES = 5
+PROMPT_SECONDS = 2e-4
+PROMPT_PROBES = 3
+MOST_PROBES = 200
+
+
+@contextlib.contextmanager
+def alone(on_gpu: bool) -> Iterator[None]:
+    """Stops the other workers, and waits for what they have queued: until a few tiny kernels in a row end at once."""
+    with workers.alone():
+        prompt = 0
+        for _ in range(MOST_PROBES if on_gpu else 0):
+            began = time.perf_counter()
+            torch.cuda._sleep(1)
+            torch.cuda.synchronize()
+            prompt = prompt + 1 if time.perf_counter() - began < PROMPT_SECONDS else 0
+            if prompt == PROMPT_PROBES:
+                break
+            time.sleep(PROMPT_SECONDS)  # lets the GPU turn to another process
+        yield
+
+
+def untuned() -> contextlib.AbstractContextManager[None]:
+    """cuDNN tunes a convolution once for each value of these flags, so this leaves the tuning to a later call."""
+    flags: contextlib.AbstractContextManager[None] = torch.backends.cudnn.flags(
+        enabled=True, benchmark=False, deterministic=True, allow_tf32=False
+    )
+    return flags
 
 
 def sets_to_rotate(on_gpu: bool, size: int) -> int:
@@ -51,20 +79,25 @@ def repeated(on_gpu: bool, sets: int, calls: int, call: Callable[[int], object])
     return replay
 
 
-def microseconds(on_gpu: bool, sets: int, call: Callable[[int], object], seconds: float) -> float:
+def microseconds(on_gpu: bool, sets: int, call: Callable[[int], object], seconds: float, tunes: bool) -> float:
     """The median time of `call`, which is given the number of an input set. On a GPU the stream must not be the
-    default one, which cannot be captured."""
+    default one, which cannot be captured. With `tunes`, the first call times cuDNN's algorithms."""
+    if tunes and on_gpu:
+        with untuned():
+            call(0)  # loads what it can beforehand
+        with alone(on_gpu):
+            call(0)
     for i in range(3):
         call(i % sets)
     # Python's overhead would inflate this estimate, so on a GPU it comes from a graph too.
     step = repeated(on_gpu, sets, 1, call)
-    with workers.alone():
+    with alone(on_gpu):
         one_call = max(min(seconds_of(on_gpu, step) for _ in range(2)), 1e-9)
     calls = sets * math.ceil(min(SAMPLE_SECONDS / one_call, MOST_CALLS) / sets)
     step = repeated(on_gpu, sets, calls, call)
     samples: list[float] = []
     spent = 0.0
-    with workers.alone():
+    with alone(on_gpu):
         while len(samples) < FEWEST_SAMPLES or spent < seconds:
             # An untimed replay keeps the GPU busy while the timed one is being launched.
             lead_in = on_gpu and (not samples or samples[-1] < LONG_SAMPLE_SECONDS)

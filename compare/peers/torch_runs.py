@@ -1,5 +1,6 @@
 """Runs one case on one peer."""
 
+import contextlib
 import gc
 from typing import Any
 
@@ -8,8 +9,7 @@ import torch
 import torch._dynamo
 import torch._inductor.config
 import torch_ops
-import workers
-from op_cases import COMPILED_PEERS, Case
+from op_cases import COMPILED_PEERS, CONVOLUTIONS, Case
 from torch import Tensor
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch_ops import Function
@@ -21,7 +21,7 @@ def set_up(on_gpu: bool) -> None:
     torch._inductor.config.compile_threads = 1
     # Inductor's choice among a kernel's configurations is a timing too.
     tune: Any = CachingAutotuner.benchmark_all_configs
-    CachingAutotuner.benchmark_all_configs = workers.alone()(tune)  # type: ignore[method-assign]
+    CachingAutotuner.benchmark_all_configs = timing.alone(on_gpu)(tune)  # type: ignore[method-assign]
     torch._inductor.config.autotune_local_cache = False
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False
@@ -86,7 +86,8 @@ def attention_error(case: Case, function: Function, inputs: list[Tensor], upstre
 
 def measure(case: Case, peer: str, backward: bool, seconds: float) -> dict[str, float]:
     function = prepare(case, peer)
-    inputs, upstream = operands(case, function, backward)
+    with timing.untuned() if case.op in CONVOLUTIONS else contextlib.nullcontext():
+        inputs, upstream = operands(case, function, backward)
     count = timing.sets_to_rotate(case.on_gpu, sum(x.nbytes for x in inputs + upstream))
     sets = [(inputs, upstream)] + [(draw(case, backward), [dy.clone() for dy in upstream]) for _ in range(count - 1)]
     result = {}
@@ -94,7 +95,8 @@ def measure(case: Case, peer: str, backward: bool, seconds: float) -> dict[str, 
         error = attention_error(case, function, inputs, upstream)
         if error is not None:
             result["error"] = error
-    result["us"] = timing.microseconds(case.on_gpu, count, lambda i: evaluate(function, *sets[i]), seconds)
+    tunes = case.op in CONVOLUTIONS
+    result["us"] = timing.microseconds(case.on_gpu, count, lambda i: evaluate(function, *sets[i]), seconds, tunes)
     return result
 
 

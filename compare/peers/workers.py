@@ -1,18 +1,16 @@
-"""Runs jobs in parallel processes that share a GPU. Compiling and planning take far longer than timing, so they overlap,
-and a worker stops the others for as long as it times."""
+"""Runs jobs in parallel processes that share a GPU. Compiling and planning take far longer than timing, so they
+overlap, and a worker stops the others for as long as it times."""
 
 import contextlib
 import multiprocessing
 import os
 import signal
-import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import Any, TypeVar
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
-DRAIN_SECONDS = 0.003  # for what the stopped workers have already queued on the GPU
 MOST_BY_DEFAULT = 14
 
 _process_ids: Any = None  # shared by the workers; its lock is the right to time
@@ -36,7 +34,6 @@ def alone() -> Iterator[None]:
     with _process_ids.get_lock():
         _send(_process_ids[:], signal.SIGSTOP)
         try:
-            time.sleep(DRAIN_SECONDS)
             yield
         finally:
             _send(_process_ids[:], signal.SIGCONT)

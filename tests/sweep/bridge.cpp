@@ -1,4 +1,4 @@
-// What compare/peers/sweep.py loads to run retape in its own process, on PyTorch's memory: the table of cases, and
+// What compare/peers/sweep.py loads to run retape in its own process, on PyTorch's inputs: the table of cases, and
 // ops that take their options as numbers. Requests and replies are JSON.
 
 #include <map>
@@ -107,10 +107,26 @@ Tensors tensors_of(const Json& list, Device device) {
   return tensors;
 }
 
+/// Copies in retape's own memory, with the same strides. Fusion reads lent memory at once, as its owner may write to
+/// it.
+Tensors own_copies(Tensors tensors) {
+  for (Tensor& x : tensors) {
+    if (!x.defined() || x.numel() == 0) continue;
+    std::int64_t extent = 1;
+    for (int axis = 0; axis < x.rank(); ++axis) extent += (x.size(axis) - 1) * x.strides()[axis];
+    const Tensor memory = detail::alias(x, {extent}, {1}, x.state().offset).clone();
+    x = detail::alias(memory, x.shape(), x.strides(), 0).requires_grad_(x.requires_grad());
+  }
+  return tensors;
+}
+
 /// The outputs, and with `upstream` then the gradients of the differentiable inputs.
 Tensors results_of(const Function& function, const Tensors& inputs, const Tensors& upstream) {
   const Fuse fuse(inputs.at(0).device().is_gpu());  // as in any captured step
   Tensors results = function(inputs), roots, seeds, sources;
+  // In a model, other kernels read a result before backward, so the two passes cannot share a kernel. A loss can wait.
+  for (const Tensor& result : results)
+    if (result.rank() > 0) detail::view(result);
   for (std::size_t i = 0; i < upstream.size(); ++i) {
     if (!upstream[i].defined() || !results.at(i).requires_grad()) continue;
     roots.push_back(results[i]);
@@ -141,8 +157,11 @@ Json run(const Json& request) {
   const Device device = request.at("gpu").get<bool>() ? Device::cuda() : Device::cpu();
   const Function function = function_of(request);
   std::vector<Tensors> sets;
-  for (const Json& set : request.at("sets")) sets.push_back(tensors_of(set, device));
-  const Tensors upstream = tensors_of(request.at("upstream"), device);
+  for (const Json& set : request.at("sets")) sets.push_back(own_copies(tensors_of(set, device)));
+  Tensors upstream = own_copies(tensors_of(request.at("upstream"), device));
+  const Tensors first = function(sets.at(0));  // retape's losses are f32 where PyTorch's have 16 bits
+  for (std::size_t i = 0; i < upstream.size(); ++i)
+    if (upstream[i].defined()) upstream[i] = upstream[i].to(first.at(i).dtype());
 
   const auto microseconds = [&](const Tensors& seeds) {
     compare::detail::Timer timer(device, sets.size(), [&](std::size_t set) { results_of(function, sets[set], seeds); });
