@@ -91,8 +91,9 @@ void norm_backward(const Call& call, const nb::tuple& tensors, const nb::tuple& 
   call.run([&, args = norm_args(call, tensors, 0)](Backend& backend) { backend.rows().norm_backward(args, sinks); });
 }
 
-/// The tensors are logits, target, losses, dlogits and upstream.
-void cross_entropy(const Call& call, const nb::tuple& tensors, std::int64_t ignore_index, double smoothing) {
+/// The tensors are logits, target, losses, dlogits, upstream and factor.
+void cross_entropy(const Call& call, const nb::tuple& tensors, std::int64_t ignore_index, double smoothing,
+                   bool presumed_unit) {
   const auto at = [&](int i) { return call.view(tensors[i]); };
   const CrossEntropyArgs args{.logits = at(0),
                               .target = at(1),
@@ -100,8 +101,16 @@ void cross_entropy(const Call& call, const nb::tuple& tensors, std::int64_t igno
                               .smoothing = smoothing,
                               .losses = at(2),
                               .dlogits = at(3),
-                              .upstream = at(4)};
+                              .factor = at(5),
+                              .upstream = at(4),
+                              .presumed_unit = presumed_unit};
   call.run([&](Backend& backend) { backend.rows().cross_entropy(args); });
+}
+
+void mean_factor(const Call& call, TorchTensor factor, TorchTensor target, std::int64_t ignore_index) {
+  call.run([=, factor = call.view(factor), target = call.view(target)](Backend& backend) {
+    backend.rows().mean_factor(factor, target, ignore_index);
+  });
 }
 
 View with_unit_last_stride(View x) {
@@ -160,6 +169,7 @@ NB_MODULE(_kernels, module) {
       .def("norm", norm)
       .def("norm_backward", norm_backward)
       .def("cross_entropy", cross_entropy)
+      .def("mean_factor", mean_factor)
       .def("attention", attention)
       .def("attention_backward", attention_backward);
 }

@@ -128,47 +128,66 @@ norm_backward.register_fake(norm_gradients)
 norm.register_autograd(differentiate_norm, setup_context=save_norm)
 
 
-def empty_losses(logits: Tensor, *_: object) -> Tensor:
-    return logits.new_empty(logits.shape[0], dtype=accumulator(logits))
+def loss_results(
+    logits: Tensor, _target: Tensor, _ignore: int, _smoothing: float, mean: bool, early: bool
+) -> list[Tensor]:
+    losses = logits.new_empty(logits.shape[0], dtype=accumulator(logits))
+    return [losses, losses.new_empty(int(mean)), like(logits) if early else logits.new_empty(0)]
 
 
 @torch.library.custom_op("retape::cross_entropy", mutates_args=())
-def cross_entropy(logits: Tensor, target: Tensor, ignore_index: int, smoothing: float) -> Tensor:
-    """One loss for each row of logits [rows, classes]."""
-    losses = empty_losses(logits)
-    if losses.numel():
-        if not logits.is_cpu:
-            # retape reports a bad target when it next waits for the GPU, which here it never does. This fails the way
-            # PyTorch's own loss does.
-            torch._assert_async((target.clamp(0, logits.shape[1] - 1).eq(target) | target.eq(ignore_index)).all())
-        with kernels(logits) as call:
-            call.cross_entropy((rows(logits), target.contiguous(), losses, None, None), ignore_index, smoothing)
-    return losses
+def cross_entropy(
+    logits: Tensor, target: Tensor, ignore_index: int, smoothing: float, mean: bool, early: bool
+) -> list[Tensor]:
+    """One loss for each row of logits [rows, classes]. With `mean`, the losses are multiplied by the second result: 1
+    over the number of rows that count, or 0. With `early`, the third is their sum's gradient, from the same pass."""
+    losses, factor, dlogits = results = loss_results(logits, target, ignore_index, smoothing, mean, early)
+    if not losses.numel():
+        return [result.zero_() for result in results]
+    logits = rows(logits)
+    if not logits.is_cpu:
+        # retape reports a bad target when it next waits for the GPU, which here it never does. PyTorch's lookup fails
+        # the way its users expect. Its result is dropped, so it gets a contiguous view, which it need not copy.
+        dense = logits.as_strided(logits.shape, (logits.shape[1], 1))
+        torch.nn.functional.nll_loss(dense, target, ignore_index=ignore_index, reduction="none")
+    with kernels(logits) as call:
+        if mean:
+            call.mean_factor(factor, target.contiguous(), ignore_index)
+        tensors = (logits, target.contiguous(), losses, present(dlogits), None, present(factor))
+        call.cross_entropy(tensors, ignore_index, smoothing, False)
+    return results
 
 
-@torch.library.custom_op("retape::cross_entropy_backward", mutates_args=())
+@torch.library.custom_op("retape::cross_entropy_backward", mutates_args=("dlogits",))
 def cross_entropy_backward(
-    logits: Tensor, target: Tensor, upstream: Tensor, ignore_index: int, smoothing: float
-) -> Tensor:
-    dlogits = like(logits)
+    dlogits: Tensor, saved: list[Tensor], upstream: Tensor, ignore_index: int, smoothing: float, early: bool
+) -> None:
+    """With `early`, dlogits is forward's, and the kernel leaves it alone if the upstream gradient is 1."""
+    logits, target, factor = saved
     if dlogits.numel():
         with kernels(logits) as call:
-            tensors = (rows(logits), target.contiguous(), None, rows(dlogits), upstream)
-            call.cross_entropy(tensors, ignore_index, smoothing)
-    return dlogits
+            tensors = (rows(logits), target.contiguous(), None, dlogits, upstream, present(factor))
+            call.cross_entropy(tensors, ignore_index, smoothing, early)
 
 
-def save_cross_entropy(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.options = inputs[2:]
+def save_cross_entropy(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*inputs[:2], output[1])
+    ctx.options, ctx.early_gradient = inputs[2:4], output[2].detach() if inputs[5] else None
 
 
-cross_entropy.register_fake(empty_losses)
-cross_entropy_backward.register_fake(like)
-cross_entropy.register_autograd(
-    lambda ctx, upstream: (cross_entropy_backward(*ctx.saved_tensors, upstream, *ctx.options), None, None, None),
-    setup_context=save_cross_entropy,
-)
+def differentiate_cross_entropy(ctx: Any, upstream: list[Tensor]) -> tuple[Tensor | None, ...]:
+    # The early gradient is handed on, so a second backward pass cannot have it.
+    saved, dlogits, ctx.early_gradient = list(ctx.saved_tensors), ctx.early_gradient, None
+    early = dlogits is not None and upstream[0].stride() == (0,)
+    dlogits = like(saved[0]) if dlogits is None else dlogits
+    cross_entropy_backward(dlogits, saved, upstream[0], *ctx.options, early)
+    return dlogits, None, None, None, None, None
+
+
+cross_entropy.register_fake(loss_results)
+cross_entropy.register_autograd(differentiate_cross_entropy, setup_context=save_cross_entropy)
 
 
 def in_order_of(x: Tensor, width: int) -> Tensor:

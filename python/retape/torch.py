@@ -96,15 +96,20 @@ def cross_entropy(
     if weight is not None and weight.shape != logits.shape[-1:]:
         raise ValueError(f"cross_entropy: the weight is {list(weight.shape)}, for {logits.shape[-1]} classes")
 
-    classes = target.flatten().long()
-    losses = operators.cross_entropy(logits.reshape(-1, logits.shape[-1]), classes, ignore_index, label_smoothing)
-    if weight is not None or reduction == "mean":
-        shares = classes != ignore_index
-        if weight is not None:
-            shares = weight[classes * shares].to(losses.dtype) * shares
-            losses = losses * shares
+    classes, rows = target.flatten().long(), logits.reshape(-1, logits.shape[-1])
+    is_plain_total = weight is None and reduction != "none"
+    # torch.compile would copy the early gradient before backward could write to it.
+    early = is_plain_total and rows.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    mean = is_plain_total and reduction == "mean"
+    losses, factor, _ = operators.cross_entropy(rows, classes, ignore_index, label_smoothing, mean, early)
+    if weight is not None:
+        counts = classes != ignore_index
+        shares = weight[classes * counts].to(losses.dtype) * counts
+        losses = losses * shares
     loss = losses.view(target.shape) if reduction == "none" else losses.sum()
-    if reduction == "mean":
+    if mean:
+        loss = loss.addcdiv(factor[0], factor[0], value=0)  # adds 0, or NaN if no row counts, as PyTorch gives
+    elif reduction == "mean":
         loss = loss / shares.sum()
     return loss if torch.is_autocast_enabled(input.device.type) else loss.to(input.dtype)
 

@@ -122,6 +122,15 @@ class Kernels(unittest.TestCase):
             tiny = randn(3, 8, dtype=dtype) * 1e-3
             torch.testing.assert_close(kernels.rms_norm(tiny, (8,)), functional.rms_norm(tiny, (8,)))
 
+    def test_cross_entropy_keeps_its_gradient_right_over_several_backward_passes(self) -> None:
+        x, target = randn(5, 7), torch.tensor([0, 3, -100, 1, 6], device=DEVICE)
+        for reduction in ("mean", "sum"):
+            (expected,) = torch.autograd.grad(functional.cross_entropy(x, target, reduction=reduction), x)
+            for factors in ((1, 3, 1), (3, 1, 2)):
+                loss = kernels.cross_entropy(x, target, reduction=reduction)
+                found = [torch.autograd.grad(loss * factor, x, retain_graph=True)[0] for factor in factors]
+                torch.testing.assert_close(found, [expected * factor for factor in factors])
+
     def test_dropout(self) -> None:
         q, v = torch.zeros(1, 8, 64, 64, device=DEVICE), torch.eye(64, device=DEVICE, requires_grad=True)
         kept = attention(q, q, v, dropout_p=0.25)
@@ -135,7 +144,8 @@ class Kernels(unittest.TestCase):
         torch.library.opcheck(operators.softmax, (x,))
         torch.library.opcheck(operators.norm, (x, randn(16), randn(16), 1e-5, True))
         torch.library.opcheck(operators.norm, (x, None, None, 1e-5, False))
-        torch.library.opcheck(operators.cross_entropy, (x, torch.arange(6, device=DEVICE), 2, 0.1))
+        for mean in (False, True):
+            torch.library.opcheck(operators.cross_entropy, (x, torch.arange(6, device=DEVICE), 2, 0.1, mean, False))
         for mask in (None, randn(5, 5), randn(5, 5) > 0):
             torch.library.opcheck(operators.attention, (q, randn(2, 3, 5, 16), q, mask, None, 0.5, False, 0.0))
 
