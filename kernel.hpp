@@ -49,7 +49,7 @@ inline constexpr int kPackSize = 8;
 #else
 using Lanes [[gnu::vector_size(32)]] = float;
 using Words [[gnu::vector_size(32)]] = std::uint32_t;
-using Shorts [[gnu::vector_size(16)]] = std::uint16_t;
+using Shorts [[gnu::vector_size(32)]] = std::uint16_t;
 inline constexpr int kPackSize = 16;  // two vectors, so that every instruction set passes a pack in the same way
 #endif
 
@@ -59,7 +59,10 @@ struct Pack {
   Lanes parts[kParts];
 
   RETAPE_KERNEL Pack(float value = 0) {
-    for (Lanes& part : parts) part = value - Lanes{};
+    // Through memory, since GCC would build a vector's broadcast lane by lane before it knows that AVX2 is on.
+    float values[kPackSize];
+    for (float& each : values) each = value;
+    __builtin_memcpy(parts, values, sizeof parts);
   }
   RETAPE_KERNEL Pack& operator+=(const Pack& other) { return *this = *this + other; }
   RETAPE_KERNEL Pack operator-() const { return *this * -1; }
@@ -205,15 +208,25 @@ RETAPE_KERNEL Pack load(const T* source, std::int64_t left, float beyond = 0) {
   if (by_element)
     for (int i = 0; i < kPackSize; ++i) values[i] = i < left ? static_cast<float>(source[i]) : beyond;
   Pack x;
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    if (!by_element) {
+      // Each element goes above 16 zero bits. With the middle quarters exchanged first, that is one instruction a
+      // vector.
+      Shorts bits;
+      __builtin_memcpy(&bits, source, sizeof bits);
+      bits = __builtin_shufflevector(bits, bits, 0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15);
+      x.parts[0] = __builtin_bit_cast(
+          Lanes, __builtin_shufflevector(Shorts{}, bits, 0, 16, 1, 17, 2, 18, 3, 19, 8, 24, 9, 25, 10, 26, 11, 27));
+      x.parts[1] = __builtin_bit_cast(
+          Lanes, __builtin_shufflevector(Shorts{}, bits, 4, 20, 5, 21, 6, 22, 7, 23, 12, 28, 13, 29, 14, 30, 15, 31));
+      return x;
+    }
+  }
   for (int i = 0; i < Pack::kParts; ++i) {
     Lanes lanes;
     if (by_element) {
       __builtin_memcpy(&lanes, &values[8 * i], sizeof lanes);
-    } else if constexpr (std::is_same_v<T, BFloat16>) {
-      Shorts bits;
-      __builtin_memcpy(&bits, &source[8 * i], sizeof bits);
-      lanes = __builtin_bit_cast(Lanes, __builtin_convertvector(bits, Words) << 16);
-    } else if constexpr (!std::is_same_v<T, Half>) {
+    } else if constexpr (sizeof(T) != 2) {
       static_assert(std::is_same_v<T, float>);
       __builtin_memcpy(&lanes, &source[8 * i], sizeof lanes);
     }
@@ -225,18 +238,28 @@ RETAPE_KERNEL Pack load(const T* source, std::int64_t left, float beyond = 0) {
 /// Rounds to nearest, and writes no more than `left` elements.
 template <class T>
 RETAPE_KERNEL void store(T* destination, std::int64_t left, const Pack& x) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    if (left >= kPackSize) {
+      Shorts rounded[Pack::kParts];  // every second element is a result
+      for (int i = 0; i < Pack::kParts; ++i) {
+        const Lanes lanes = x.parts[i];
+        const auto words = __builtin_bit_cast(Words, lanes);
+        rounded[i] =
+            __builtin_bit_cast(Shorts, lanes == lanes ? words + 0x7FFFU + (words >> 16 & 1U) : Words{} + 0x7FC00000U);
+      }
+      const Shorts bits =
+          __builtin_shufflevector(rounded[0], rounded[1], 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31);
+      __builtin_memcpy(static_cast<void*>(destination), &bits, sizeof bits);
+      return;
+    }
+  }
   for (int i = 0; i < Pack::kParts; ++i) {
     const Lanes lanes = x.parts[i];
-    if (left < kPackSize || std::is_same_v<T, Half>) {
+    if (left < kPackSize || sizeof(T) == 2) {
       float values[8];
       __builtin_memcpy(values, &lanes, sizeof lanes);
       for (int j = 0; j < 8 && 8 * i + j < left; ++j) destination[8 * i + j] = T(values[j]);
-    } else if constexpr (std::is_same_v<T, BFloat16>) {
-      const auto words = __builtin_bit_cast(Words, lanes);
-      const Words rounded = lanes == lanes ? (words + 0x7FFFU + (words >> 16 & 1U)) >> 16 : Words{} + 0x7FC0U;
-      const Shorts bits = __builtin_convertvector(rounded, Shorts);
-      __builtin_memcpy(static_cast<void*>(&destination[8 * i]), &bits, sizeof bits);
-    } else if constexpr (!std::is_same_v<T, Half>) {
+    } else if constexpr (sizeof(T) != 2) {
       static_assert(std::is_same_v<T, float>);
       __builtin_memcpy(&destination[8 * i], &lanes, sizeof lanes);
     }

@@ -37,12 +37,14 @@ struct BackwardKernel {
   const T *x, *gate, *weight, *dy;
   T *dx, *dgate;
   float* dweight;  // [parts, width]: each part adds up its own rows, so that nothing needs to be atomic
+  float* gates;    // [parts, width]: the row's sigmoids, which the second loop would otherwise compute again
 
   RETAPE_KERNEL void operator()(std::int64_t row, int part) const {
     rk::Pack squares = 0, products = 0;
     for (std::int64_t i = rk::first_column(); i < width; i += rk::column_step()) {
       const std::int64_t at = row * width + i, left = width - i;
-      const rk::Pack g = rk::load(gate + at, left), h = rk::load(x + at, left) * g * rk::sigmoid(g);
+      const rk::Pack g = rk::load(gate + at, left), open = rk::sigmoid(g), h = rk::load(x + at, left) * g * open;
+      rk::store(gates + part * width + i, left, open);
       squares += h * h;
       products += h * rk::load(dy + at, left) * rk::load(weight + i, left);
     }
@@ -50,7 +52,8 @@ struct BackwardKernel {
     const float slope = rk::row_sum(products) / static_cast<float>(width) * scale * scale;
     for (std::int64_t i = rk::first_column(); i < width; i += rk::column_step()) {
       const std::int64_t at = row * width + i, left = width - i;
-      const rk::Pack value = rk::load(x + at, left), g = rk::load(gate + at, left), open = rk::sigmoid(g);
+      const rk::Pack value = rk::load(x + at, left), g = rk::load(gate + at, left);
+      const rk::Pack open = rk::load(gates + part * width + i, left);
       const rk::Pack upstream = rk::load(dy + at, left), h = value * g * open;
       const rk::Pack dh = (upstream * rk::load(weight + i, left) - h * slope) * scale;
       rk::store(dx + at, left, dh * g * open);

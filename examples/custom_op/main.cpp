@@ -58,9 +58,10 @@ Tensor gated_norm_of(const Tensor& x, const Tensor& gate, const Tensor& weight) 
     const Tensor dy = step.grad().contiguous();
     const Tensor dx = rt::empty(dy.shape(), dy.options()), dgate = rt::empty(dy.shape(), dy.options());
     const Tensor sums = rt::zeros({parts_for(dy), dy.size(-1)}, {rt::f32, dy.device()});
-    launch(dy,
-           BackwardKernel<T>{dy.size(-1), step.saved(0).data<T>(), step.saved(1).data<T>(), step.saved(2).data<T>(),
-                             dy.data<T>(), dx.mutable_data<T>(), dgate.mutable_data<T>(), sums.mutable_data<float>()});
+    const Tensor gates = rt::empty(sums.shape(), sums.options());
+    launch(dy, BackwardKernel<T>{dy.size(-1), step.saved(0).data<T>(), step.saved(1).data<T>(), step.saved(2).data<T>(),
+                                 dy.data<T>(), dx.mutable_data<T>(), dgate.mutable_data<T>(),
+                                 sums.mutable_data<float>(), gates.mutable_data<float>()});
     step.give(0, dx);
     step.give(1, dgate);
     step.give(2, rt::sum(sums, 0).to(dy.dtype()));
