@@ -5,6 +5,8 @@
 #include <retape/ops/attention_problem.hpp>
 #include <retape/ops/autocast_policy.hpp>
 #include <retape/ops/elementwise.hpp>
+#include <retape/ops/reductions.hpp>
+#include <retape/ops/shaping.hpp>
 #include <retape/ops/support.hpp>
 #include <string_view>
 #include <utility>
@@ -170,6 +172,14 @@ struct Call {
     return give_lse ? std::vector{out, lse} : std::vector{out};
   }
 
+  /// In backward, a GPU's block serves one tile of keys for all the query heads that share it. If such tiles are too
+  /// few to fill the device, each query head gets its own copy of the keys and values.
+  std::int64_t copies_of_keys(const Tensor& k) const {
+    constexpr std::int64_t kTileKeys = 128, kFewTiles = 48, kManyQueries = 1024;
+    const std::int64_t group = problem.heads / k.size(1), tiles = k.size(0) * k.size(1) * (k.size(2) / kTileKeys + 1);
+    return k.device().is_gpu() && tiles <= kFewTiles && group * problem.queries >= kManyQueries ? group : 1;
+  }
+
   void backward(Backward& step, bool gave_lse) const {
     std::vector<Tensor> tensors;
     tensors.reserve(kSlots);
@@ -186,6 +196,9 @@ struct Call {
     const Tensor dout = with_dense_rows(step.grad(0));
     const Tensor dlse = gave_lse && step.has_grad(1) ? detail::raw_contiguous(step.grad(1)) : Tensor{};
     Tensor dbias = step.needs(kBias) ? detail::raw_full(bias.shape(), 0, tensors[kLse].options()) : Tensor{};
+    const std::int64_t copies = copies_of_keys(tensors[kK]);
+    for (const Slot slot : {kK, kV})
+      if (copies > 1) tensors[slot] = repeat_interleave(tensors[slot], copies, 1);
     auto [dq, dk, dv] = empty_gradients(tensors[kQ], tensors[kK], tensors[kV]);
     const detail::AttentionGradients gradients{.dout = rows_view(dout),
                                                .dq = rows_view(dq),
@@ -195,6 +208,8 @@ struct Call {
                                                .dbias = scores_view(dbias),
                                                .deterministic = detail::modes().deterministic};
     detail::backend(dout).attention().backward(args(tensors), gradients);
+    for (Tensor* gradient : {&dk, &dv})
+      if (copies > 1) *gradient = sum(gradient->unflatten(1, {-1, copies}), 2);
     step.give(kQ, std::move(dq));
     step.give(kK, std::move(dk));
     step.give(kV, std::move(dv));

@@ -10,9 +10,12 @@ namespace retape::detail::gpu::sm80 {
 
 /// The first kernel leaves these for the second; both are [batch, heads, queries].
 struct QueryStatistics {
-  float* lse;    // +inf for a query that saw nothing; in base 2 between the fast kernels
+  float* lse;    // +inf for a query that saw nothing; in base 2 for the fast kernel
   float* delta;  // the sum of dO O over the row, less the gradient of the lse
 };
+
+template <class T, int Dim>
+inline constexpr bool kHasFastKernels = Dim * sizeof(T) <= 256;
 
 struct BackwardParams {
   AttentionArgs args;
@@ -26,6 +29,14 @@ struct BackwardParams {
 BackwardParams backward_params(const AttentionArgs& args, const AttentionGradients& gradients,
                                std::optional<Buffer>& statistics);
 void key_gradients(const BackwardParams& params);
+
+/// Into how many parts dQ's kernel cuts the keys, so that `blocks` blocks for each part fill the device.
+inline int key_splits(const AttentionArgs& args, std::int64_t blocks) {
+  constexpr std::int64_t kFewestKeys = 64, kMostSplits = 32;
+  if (args.visibility.query_offsets != nullptr || args.k.shape[2] < 4 * kFewestKeys) return 1;
+  const std::int64_t fitting = 2 * properties().multiprocessors / blocks;
+  return static_cast<int>(std::clamp<std::int64_t>(std::min(fitting, args.k.shape[2] / kFewestKeys), 1, +kMostSplits));
+}
 
 /// With f32 heads beyond 128, the tiles of four warps fit only the largest shared memories.
 template <class T, int Dim>

@@ -68,6 +68,32 @@ __device__ __forceinline__ Chunk load_chunk(const T* at, bool present) {
   return present ? *reinterpret_cast<const Chunk*>(at) : Chunk{};
 }
 
+/// Asks the L2 cache for the rows that a warp will load. That is harmless even if an earlier kernel still writes them.
+template <class T>
+__device__ __forceinline__ void prefetch_rows([[maybe_unused]] StridedRows<T> rows, [[maybe_unused]] int count,
+                                              [[maybe_unused]] int dim) {
+#if __CUDA_ARCH__ >= 900
+  const bool is_one_run = rows(1) == rows(0) + dim;
+  if (lane_id() < (is_one_run ? min(count, 1) : count))
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(rows(lane_id())),
+                 "r"((is_one_run ? count : 1) * dim * 2));
+#endif
+}
+
+/// The keys that this block attends to, and how many blocks have any.
+struct Share {
+  int begin, end, parts;
+
+  /// `round` is the keys that all the warps of a block load together.
+  __device__ __forceinline__ Share(Range seen, int round) {
+    // Merging across blocks takes about as long as two rounds of loads.
+    const int keys = seen.size() <= 2 * round ? 2 * round : round_up(ceil_div(seen.size(), int(gridDim.y)), round);
+    parts = max(ceil_div(seen.size(), keys), 1);
+    begin = seen.begin + blockIdx.y * keys;
+    end = min(begin + keys, seen.end);
+  }
+};
+
 /// A dot product does not depend on the order of its terms, so a lane loads eight contiguous columns of Q and K in
 /// place of the scattered columns that mma.sync assigns it. V is loaded likewise, which permutes the result's columns
 /// as add_values() describes.
@@ -135,7 +161,7 @@ struct Operands {
 
 template <class T, int Dim>
 __global__ void __launch_bounds__(kMostWarps* kWarpSize, 1) attention_decode_kernel(const __grid_constant__ Params p) {
-  constexpr int kKeys = Operands<T, Dim>::kKeys, kQuads = Dim / 4;
+  constexpr int kKeys = Operands<T, Dim>::kKeys, kQuads = Dim / 4, kPrefetchedRounds = 2;
   const AttentionArgs& args = p.args;
   const int fold = group_size(args), queries = static_cast<int>(args.q.shape[2]), rows = fold * queries;
   const int kv_heads = static_cast<int>(args.k.shape[1]), warps = blockDim.x / kWarpSize;
@@ -143,6 +169,16 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 1) attention_decode_ker
   const int dim = static_cast<int>(args.q.shape[3]), value_dim = static_cast<int>(args.v.shape[3]);
   const int positions[2] = {fragment_row(0) / fold, fragment_row(1) / fold};
   const int heads[2] = {kv_head * fold + fragment_row(0) % fold, kv_head * fold + fragment_row(1) % fold};
+  const int round = warps * kKeys;
+  // Lengths in memory may not be read before the previous kernel has ended.
+  if (args.visibility.key_lengths == nullptr && args.visibility.query_start == nullptr) {
+    const Share early(Band::of_queries(args.visibility.sequence(batch)).seen(queries), round);
+    for (int i = 0; i < kPrefetchedRounds; ++i) {
+      const int key = early.begin + i * round + warp_id() * kKeys, count = min(early.end - key, kKeys);
+      prefetch_rows(rows_from<T>(args.k, batch, kv_head, key), count, dim);
+      prefetch_rows(rows_from<T>(args.v, batch, kv_head, key), count, value_dim);
+    }
+  }
   Operands<T, Dim> operands;
   await_previous_kernel();
 #pragma unroll
@@ -152,13 +188,9 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 1) attention_decode_ker
   const Sequence s = args.visibility.sequence(batch);
   if (!s.valid) p.bad_sequence.report();
   const Band band = Band::of_queries(s);
-  const Range seen = band.seen(queries);
-  // Merging across blocks takes about as long as two rounds of loads.
-  const int round = warps * kKeys;
-  const int share = seen.size() <= 2 * round ? 2 * round : round_up(ceil_div(seen.size(), int(gridDim.y)), round);
-  const int parts = max(ceil_div(seen.size(), share), 1);
+  const Share share(band.seen(queries), round);
+  const int begin = share.begin, end = share.end, parts = share.parts;
   if (blockIdx.y >= parts) return;
-  const int begin = seen.begin + blockIdx.y * share, end = min(begin + share, seen.end);
 
   OnlineSoftmax<Units::exact> softmax;
   Fragment<Dim> out = {};
@@ -226,10 +258,14 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 1) attention_decode_ker
   __syncthreads();
   bool last = false;
   if (threadIdx.x == 0) {
-    __threadfence();
     unsigned* const finished = p.guest_counters != nullptr ? p.guest_counters : finished_parts;
-    last = atomicInc(&finished[blockIdx.x], parts - 1) == parts - 1;
-    __threadfence();
+    // Releases this block's results and acquires the others', for less than two __threadfence() cost.
+    unsigned before = 0;
+    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(&finished[blockIdx.x]), "r"(parts - 1)
+                 : "memory");
+    last = before == parts - 1;
   }
   if (__syncthreads_or(last) == 0) return;
   for (int item = threadIdx.x; item < items; item += blockDim.x) {

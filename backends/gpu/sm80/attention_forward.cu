@@ -1,5 +1,6 @@
 #include <optional>
 #include <retape/backends/gpu/attention/tiers.hpp>
+#include <retape/backends/gpu/elements.hpp>
 #include <retape/backends/gpu/sm80/attention_forward_kernel.hpp>
 
 namespace retape::detail::gpu::sm80 {
@@ -7,42 +8,41 @@ namespace {
 
 constexpr int kMaxParts = 64;
 
-/// One block for each query, and one thread for each of its columns.
+/// Merges the parts as an online softmax does. One thread for each column of each query.
 template <class T>
 __global__ void combine_parts_kernel(const __grid_constant__ AttentionArgs args, const Partials partials, int parts) {
+  constexpr int kAtOnce = 8;
+  const auto dim = static_cast<int>(args.v.shape[3]), queries = static_cast<int>(args.q.shape[2]),
+             heads = static_cast<int>(args.q.shape[1]);
+  const auto item = static_cast<int>(grid_thread()), index = item / dim, column = item % dim;
   await_previous_kernel();
-  const std::int64_t index = blockIdx.x;
-  const std::int64_t dim = args.v.shape[3];
-  const int column = min(threadIdx.x, static_cast<unsigned>(dim - 1));
-  float values[kMaxParts];
+  if (index >= partials.queries) return;
+  float largest = -INFINITY, sum = 0, result = 0;
+#pragma unroll 1
+  for (int first = 0; first < parts; first += kAtOnce) {
+    float values[kAtOnce];
+    float2 statistics[kAtOnce];
+    const float before = largest;
 #pragma unroll
-  for (int part = 0; part < kMaxParts; ++part)
-    values[part] = part < parts ? partials.out[(part * partials.queries + index) * dim + column] : 0;
-
-  constexpr int kLaneParts = kMaxParts / kWarpSize;
-  float2 own[kLaneParts];
-  float largest = -INFINITY;
+    for (int i = 0; i < kAtOnce; ++i) {
+      const std::int64_t at = min(first + i, parts - 1) * partials.queries + index;
+      values[i] = partials.out[at * dim + column];
+      statistics[i] = partials.max_and_sum[at];
+      largest = fmaxf(largest, statistics[i].x);
+    }
+    const auto weight_of = [&](float max) { return max == -INFINITY ? 1 : fast_exp2((max - largest) * kLog2E); };
+    sum *= weight_of(before);
+    result *= weight_of(before);
 #pragma unroll
-  for (int i = 0; i < kLaneParts; ++i) {
-    const int part = i * kWarpSize + lane_id();
-    own[i] = part < parts ? partials.max_and_sum[part * partials.queries + index] : float2{-INFINITY, 0};
-    largest = fmaxf(largest, own[i].x);
+    for (int i = 0; i < kAtOnce; ++i) {
+      const float weight = first + i < parts ? statistics[i].y * weight_of(statistics[i].x) : 0;
+      sum += weight;
+      if (first + i < parts) result += weight * values[i];
+    }
   }
-  largest = warp_reduce(largest, Max{});
-  float sum = 0;
-  float result = 0;
-#pragma unroll
-  for (int i = 0; i < kLaneParts; ++i) {
-    const float weight = own[i].y == 0 ? 0 : own[i].y * fast_exp2((own[i].x - largest) * kLog2E);
-    sum += warp_reduce(weight, Sum{});
-#pragma unroll
-    for (int lane = 0; lane < kWarpSize; ++lane) result += shuffle(weight, lane) * values[i * kWarpSize + lane];
-  }
-  const auto queries = static_cast<unsigned>(args.q.shape[2]);
-  const auto heads = static_cast<unsigned>(args.q.shape[1]);
-  T* row = row_of<T>(args.out, blockIdx.x / queries / heads, blockIdx.x / queries % heads, blockIdx.x % queries);
-  if (threadIdx.x < dim) row[column] = from_float<T>(sum == 0 ? 0 : result / sum);
-  if (threadIdx.x == 0) store_statistics(args, index, largest, sum);
+  row_of<T>(args.out, index / queries / heads, index / queries % heads, index % queries)[column] =
+      from_float<T>(sum == 0 ? 0 : result / sum);
+  if (column == 0) store_statistics(args, index, largest, sum);
 }
 
 template <class L>
@@ -69,8 +69,8 @@ void run(const AttentionArgs& args) {
   context().kernel = parts > 1 ? "attention-mma-split-keys" : L::kGeneral ? "attention-mma-general" : "attention-mma";
   launch_forward<L>(params, parts);
   if (parts > 1)
-    launch(combine_parts_kernel<typename L::Element>, {.grid = queries, .block = L::kDim, .early = true}, args,
-           params.partials, parts);
+    launch(combine_parts_kernel<typename L::Element>, one_thread_each(queries * args.v.shape[3]), args, params.partials,
+           parts);
 }
 
 }  // namespace

@@ -6,7 +6,7 @@ void key_gradients(const BackwardParams& params) {
   dispatch_float(params.args.q.dtype, [&]<class T>(T) {
     dispatch_dim(params.args, [&](auto dim) {
       constexpr int kRowBytes = dim * sizeof(T);
-      if constexpr (kRowBytes <= 256) {
+      if constexpr (kHasFastKernels<T, dim>) {
         if (params.plain) return launch_key_gradients<Layout<T, dim, 256 / kRowBytes, kRowBytes / 4, false>>(params);
       }
       if constexpr (kRowBytes > 512) {

@@ -39,8 +39,10 @@ void query_gradients(const BackwardParams& params) {
   dispatch_float(params.args.q.dtype, [&]<class T>(T) {
     dispatch_dim(params.args, [&](auto dim) {
       constexpr int kRowBytes = dim * sizeof(T);
-      if constexpr (kRowBytes <= 256) {
-        if (params.plain) return run<Layout<T, dim, 2 / kPieces<T>, dim == 64 ? 64 : 32, false>>(params);
+      if constexpr (kHasFastKernels<T, dim>) {
+        const std::int64_t tiles = params.args.q.shape.product(0, 2) * ceil_div(params.args.q.shape[2], 64);
+        if (params.plain && key_splits(params.args, tiles) < 4)
+          return run<Layout<T, dim, 2 / kPieces<T>, dim == 64 ? 64 : 32, false>>(params);
       }
       if constexpr (kRowBytes > 512) {
         if (!has_room_for_widest_tiles()) return run<TwoWarpLayout<T, dim>>(params);

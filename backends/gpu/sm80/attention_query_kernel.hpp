@@ -1,5 +1,6 @@
 #pragma once
 
+#include <retape/backends/gpu/elements.hpp>
 #include <retape/backends/gpu/sm80/attention_backward.hpp>
 #include <retape/backends/gpu/sm80/attention_bias_gradient.hpp>
 
@@ -11,6 +12,34 @@ struct QueryTiles {
   typename L::StreamedTile k[2], v[2];
   std::uint32_t key_words[2][L::kOptionWords];
 };
+
+/// With few queries, blocks that differ in blockIdx.z divide the keys, and write their sums here instead of to dQ.
+struct QueryParts {
+  float2* sums = nullptr;   // [parts, queries, dim]: of dQ, and of the keys' weighted mean
+  float* excess = nullptr;  // [parts, queries]
+  std::int64_t queries = 0;
+};
+
+/// One thread for each element of dQ.
+template <class T>
+__global__ void sum_query_parts_kernel(const __grid_constant__ BackwardParams p, const QueryParts parts, int count) {
+  const Shape& shape = p.args.q.shape;
+  const auto dim = static_cast<int>(shape[3]), queries = static_cast<int>(shape[2]), heads = static_cast<int>(shape[1]);
+  const auto item = static_cast<int>(grid_thread()), index = item / dim;
+  await_previous_kernel();
+  if (index >= parts.queries) return;
+  float dq = 0, mean_key = 0, excess = 0;
+#pragma unroll 8
+  for (int part = 0; part < count; ++part) {
+    const float2 sums = parts.sums[part * parts.queries * dim + item];
+    dq += sums.x;
+    mean_key += sums.y;
+    excess += parts.excess[part * parts.queries + index];
+  }
+  if constexpr (kPieces<T> == 2) dq -= excess * mean_key;
+  row_of<T>(p.gradients.dq, index / queries / heads, index / queries % heads, index % queries)[item % dim] =
+      from_float<T>(dq * static_cast<float>(p.args.scale));
+}
 
 /// The four lanes of a row call this together.
 template <class T>
@@ -35,7 +64,7 @@ template <class L>
 __global__ void __launch_bounds__(L::kThreads, L::kResident)
     attention_query_gradients_kernel(const __grid_constant__ BackwardParams p, const TileOrder order,
                                      const __grid_constant__ BiasGradient dbias, const BadIndexFlag bad_sequence,
-                                     const __grid_constant__ ScoreTerms terms) {
+                                     const __grid_constant__ ScoreTerms terms, const QueryParts parts) {
   using T = typename L::Element;
   using Products = typename L::Products;
   const AttentionArgs& args = p.args;
@@ -57,7 +86,13 @@ __global__ void __launch_bounds__(L::kThreads, L::kResident)
   const bool dropout = L::kGeneral && args.dropout.query_words != nullptr;
   const float factor = score_factor<L>(args);
   const float gain = L::kGeneral ? static_cast<float>(args.dropout.scale) : 1;
-  const Range blocks = band.blocks(L::kRows, L::kBlock);
+  Range blocks = band.blocks(L::kRows, L::kBlock);
+  if constexpr (L::kGeneral) {
+    const int share = ceil_div(blocks.size(), static_cast<int>(gridDim.z));
+    blocks.begin = min(blocks.begin + share * static_cast<int>(blockIdx.z), blocks.end);
+    blocks.end = min(blocks.begin + share, blocks.end);
+  }
+  const bool is_first_part = !L::kGeneral || blockIdx.z == 0;
   const MaskOutline outline = outline_of<L>(terms, s.batch, tile.head, 1, tile.first_row);
   const auto is_hidden = [&](int step) { return outline.hides_all((blocks.begin + step) * L::kBlock); };
   const int warp_row = L::warp_row();
@@ -83,11 +118,13 @@ __global__ void __launch_bounds__(L::kThreads, L::kResident)
         row_dot(row_of<T>(args.out, s.batch, tile.head, first_query + row), dout_row(row), value_dim, aligned);
     lse[b][half] = load_lse(args, index) * (L::kGeneral ? 1 : kLog2E);
     delta[b][half] = lse[b][half] == INFINITY ? 0 : dot - dlse;
-    excess[b][half] = lse[b][half] == INFINITY || fragment_column() != 0 ? 0 : -dlse;
+    excess[b][half] = lse[b][half] == INFINITY || fragment_column() != 0 || !is_first_part ? 0 : -dlse;
     shift[b][half] = L::kGeneral && args.shift ? args.shift.as<float>()[index] : 0;
     query_words[b][half] = dropout ? args.dropout.query_words[index] : 0;
-    if (row == rows[b][half] && fragment_column() == 0 && first_column == 0) {
-      p.statistics.lse[index] = lse[b][half];
+    if (row == rows[b][half] && fragment_column() == 0 && first_column == 0 && is_first_part) {
+      // A plain problem with split keys runs this kernel's general form, but still the fast kernel for dK and dV.
+      const bool to_base_2 = L::kGeneral && kHasFastKernels<T, L::kDim> && p.plain;
+      p.statistics.lse[index] = lse[b][half] * (to_base_2 ? kLog2E : 1);
       p.statistics.delta[index] = delta[b][half];
     }
   }
@@ -163,6 +200,22 @@ __global__ void __launch_bounds__(L::kThreads, L::kResident)
     if constexpr (kPieces<T> == 2) add_ab<Products, true>(mean_key, weights, shared.k[stage], first_column);
   });
 
+  if (L::kGeneral && parts.sums != nullptr) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float total = across_row(excess[0][half], Sum{});
+      if (rows[0][half] >= band.rows) continue;
+      const std::int64_t row =
+          blockIdx.z * parts.queries + query_index(args, s.batch, tile.head, first_query + rows[0][half]);
+      if (fragment_column() == 0 && first_column == 0) parts.excess[row] = total;
+#pragma unroll
+      for (int i = 0; i < dq[0].kSize; ++i) {
+        const int column = first_column + fragment_column() + dq[0].offset(i);
+        if (dq[0].half(i) == half && column < dim) parts.sums[row * dim + column] = {dq[0].at[i], mean_key[0].at[i]};
+      }
+    }
+    return;
+  }
 #pragma unroll
   for (int b = 0; b < L::kBands; ++b) {
     if constexpr (kPieces<T> == 2) {
@@ -185,12 +238,25 @@ template <class L>
 void launch_query_gradients(const BackwardParams& params, const BiasGradient& dbias = {}) {
   const TileOrder order(params.args, TileOrder::Side::queries, L::kRows);
   const ArrangedTerms arranged(params.args, TileOrder::Side::queries, std::max(L::kRows, +kSquare));
+  constexpr int kSlices = L::kDim / kSliceColumns<L>;
+  const int splits = L::kGeneral ? key_splits(params.args, order.count() * kSlices) : 1;
+  const std::int64_t queries = params.args.q.shape.product(0, 3), elements = params.args.q.shape.numel();
+  std::optional<Buffer> scratch;
+  QueryParts parts;
+  if (splits > 1) {
+    scratch.emplace(current_device(), splits * (elements * sizeof(float2) + queries * sizeof(float)));
+    parts = {scratch->data<float2>(), scratch->data<float>() + 2 * splits * elements, queries};
+  }
   launch(attention_query_gradients_kernel<L>,
-         {.grid = {order.count(), L::kDim / kSliceColumns<L>},
+         {.grid = {order.count(), kSlices, splits},
           .block = L::kThreads,
           .shared_bytes = sizeof(QueryTiles<L>),
           .early = true},
-         params, order, dbias, bad_sequence_flag(), arranged.terms);
+         params, order, dbias, bad_sequence_flag(), arranged.terms, parts);
+  if constexpr (L::kGeneral) {
+    if (splits > 1)
+      launch(sum_query_parts_kernel<typename L::Element>, one_thread_each(elements), params, parts, splits);
+  }
 }
 
 }  // namespace retape::detail::gpu::sm80

@@ -48,7 +48,7 @@ struct Forward {
   static constexpr int kThreads = (Groups + 1) * kGroupThreads;
   static constexpr int kGroupRegisters = Groups == 3 ? 160 : kAny && Dim > 64 ? 240 : 232;
   static constexpr int kLoaderRegisters = Groups == 3 ? 32 : 504 - 2 * kGroupRegisters;
-  static constexpr unsigned kStages = Dim == 64 ? 4 : 2, kQueryStages = Dim > 128 ? 1 : 2;
+  static constexpr unsigned kStages = Dim == 64 ? 4 : 2, kQueryStages = Dim > 128 ? 1 : 2 + (Dim == 64 && Groups == 2);
 
   SharedTile<kQueries, Dim> q[kQueryStages];
   SharedTile<kKeys, Dim> k[kStages];
@@ -68,6 +68,22 @@ struct Forward {
 
   __device__ __forceinline__ static bool drops(const Params& p) {
     return kAny ? p.args.dropout.query_words != nullptr : kMayDrop;
+  }
+
+  /// Asks the L2 cache for the start of the block's first tile, while the previous kernel may still be running.
+  __device__ __forceinline__ void prefetch_first_tile(const Params& p) {
+    if (p.args.visibility.query_offsets != nullptr || p.args.visibility.key_lengths != nullptr ||
+        p.args.visibility.query_start != nullptr)
+      return;
+    const TileIndex tile = p.order[blockIdx.x];
+    const Range blocks =
+        Band::of_queries(p.args.visibility.sequence(tile.sequence)).from(tile.first_row).blocks(kQueries, kKeys);
+    q[0].prefetch(p.q, {tile.first_row, tile.head, tile.sequence});
+    for (int block = blocks.end - 1; block >= max(blocks.begin, blocks.end - 2); --block) {
+      const Coordinates key{block * kKeys, tile.head / group_size(p.args), tile.sequence};
+      k[0].prefetch(p.k, key);
+      v[0].prefetch(p.v, key);
+    }
   }
 
   __device__ __forceinline__ void load_tiles(const Params& p) {
@@ -279,6 +295,7 @@ __global__ void __launch_bounds__(Block::kThreads, 1) attention_forward_kernel(c
     prefetch_map(p.v);
     block.init();
   }
+  if (threadIdx.x == kWarpSize) block.prefetch_first_tile(p);
   __syncthreads();
   await_previous_kernel();
   if (!sequences_are_valid(p.args.visibility, p.bad_sequence)) return;
@@ -317,8 +334,11 @@ template <class T, Options kOptions>
 void run_for_shape(const AttentionArgs& args) {
   if (widest_head(args) > 64) return run<Forward<T, 128, 2, kOptions>>(args);
   if constexpr (kOptions != Options::any) {
-    // A third warpgroup hides more of the exponentials, but its larger tiles suit only long sequences.
-    if (args.q.shape[2] / std::max<std::int64_t>(args.visibility.packed, 1) > 512)
+    // A third warpgroup hides more of the exponentials, but its larger tiles suit only long sequences, and must
+    // fill the device.
+    const std::int64_t small_tiles = args.q.shape.product(0, 2) * ceil_div(args.q.shape[2], 2 * kGroupRows);
+    if (args.q.shape[2] / std::max<std::int64_t>(args.visibility.packed, 1) > 512 &&
+        small_tiles > properties().multiprocessors)
       return run<Forward<T, 64, 3, kOptions>>(args);
   }
   run<Forward<T, 64, 2, kOptions>>(args);
