@@ -67,6 +67,7 @@ struct Problem {
   Matrix a, b, c;
   bool bias;
 
+  std::int64_t inner() const { return a.row_major ? a.length : a.lines; }
   auto operator<=>(const Problem&) const = default;
 };
 
@@ -173,12 +174,11 @@ class Plan {
   /// last.
   std::vector<Algorithm> trusted(const Problem& problem, int count, std::uint64_t workspace_bytes) {
     constexpr int kAlternatives = 16;
-    const std::int64_t k = problem.a.row_major ? problem.a.length : problem.a.lines;
     std::vector<Algorithm> fast, slow;
     for (const int asked : {count, kAlternatives}) {
       slow.clear();
       for (Algorithm x : suggested(problem, asked, workspace_bytes))
-        if (const double share = mend_split(x, k); share > 0) (share >= 0.5 ? fast : slow).push_back(x);
+        if (const double share = mend_split(x, problem.inner()); share > 0) (share >= 0.5 ? fast : slow).push_back(x);
       if (!fast.empty()) break;
     }
     fast.insert(fast.end(), slow.begin(), slow.end());
@@ -187,6 +187,10 @@ class Plan {
   }
 
   void choose_algorithms(const Problem& problem, int count) {
+    // Given a workspace, the library may split even a short k in f32, with a kernel that then waits 50 us on a lock.
+    constexpr std::int64_t kShort = 256;
+    if (problem.a.dtype == f32 && problem.inner() < kShort) algorithms_ = trusted(problem, count, 0);
+    if (!algorithms_.empty()) return;
     // With a smaller limit on the workspace, the library may choose a kernel that is 200 times slower, even where the
     // fast kernel needs little workspace.
     algorithms_ = trusted(problem, count, 32 << 20);

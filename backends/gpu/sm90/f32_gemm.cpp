@@ -18,29 +18,42 @@ View as_weight(const View& x, int filter_axis) {
   return {x.data, f32, {x.shape[filter_axis], x.shape[other], 1, 1}, {x.strides[filter_axis], x.strides[other], 0, 0}};
 }
 
-/// Compares the estimated cycles of the product kernel and of cuBLASLt. A short k stays with cuBLASLt regardless, which
-/// is more than twice as accurate there.
-bool beats_cublas(std::int64_t m, std::int64_t n, std::int64_t k, bool splits_k) {
-  constexpr double kStep = 1700, kEpilogue = 3500, kLaunch = 3000, kSummingATile = 100, kCublasProductsPerCycle = 108;
-  if (k < 128) return false;
+/// The product kernel's estimated cycles.
+double estimated_cycles(std::int64_t m, std::int64_t n, std::int64_t k, bool splits_k) {
+  constexpr double kStep = 1700, kEpilogue = 3500, kLaunch = 3000, kSummingATile = 100;
   const auto processors = static_cast<double>(properties().multiprocessors);
   const auto tiles = static_cast<double>(ceil_div(m, 128) * ceil_div(n, 128)),
              steps = static_cast<double>(ceil_div(k, 32));
   const double splits = splits_k ? std::max(1.0, std::floor(processors / tiles)) : 1;
   // Split sums pass through memory once more.
   const double summing = splits_k ? kLaunch + tiles * splits * kSummingATile : 0;
-  const double ours =
-      kLaunch + std::ceil(tiles / processors) * (std::ceil(steps / splits) * kStep + kEpilogue) + summing;
-  return ours < static_cast<double>(m) * static_cast<double>(n) * static_cast<double>(k) /
-                    (processors * kCublasProductsPerCycle);
+  return kLaunch + std::ceil(tiles / processors) * (std::ceil(steps / splits) * kStep + kEpilogue) + summing;
+}
+
+double estimated_cublas_cycles(std::int64_t m, std::int64_t n, std::int64_t k) {
+  constexpr double kProductsPerCycle = 108;
+  return static_cast<double>(m) * static_cast<double>(n) * static_cast<double>(k) /
+         (properties().multiprocessors * kProductsPerCycle);
+}
+
+double transposing_cycles(std::int64_t elements) {
+  constexpr double kLaunch = 3000, kElementsPerCycle = 200;
+  return kLaunch + static_cast<double>(elements) / kElementsPerCycle;
 }
 
 }  // namespace
 
 bool f32_gemm_on_tensor_cores(const GemmArgs& args) {
   const std::int64_t m = args.c.shape[1], n = args.c.shape[2], k = args.a.shape[2];
-  const bool b_by_rows = args.b.strides[2] == 1, splits_k = args.a.strides[2] != 1 && b_by_rows && !args.bias;
-  if (args.c.shape[0] > 1 || std::max({m, n, k}) > INT32_MAX || !beats_cublas(m, n, k, splits_k)) return false;
+  // A short k stays with cuBLASLt, which is more than twice as accurate there.
+  if (args.c.shape[0] > 1 || std::max({m, n, k}) > INT32_MAX || k < 128) return false;
+  // The kernel that splits k reads both operands with k as their outer axis, and first transposes any other.
+  const bool a_by_columns = args.a.strides[2] != 1, b_by_rows = args.b.strides[2] == 1;
+  const double split = estimated_cycles(m, n, k, true) + (a_by_columns ? 0 : transposing_cycles(m * k)) +
+                       (b_by_rows ? 0 : transposing_cycles(n * k));
+  const double whole = estimated_cycles(m, n, k, false);
+  const bool splits_k = !args.bias && ((a_by_columns && b_by_rows) || split < whole);
+  if ((splits_k ? split : whole) >= estimated_cublas_cycles(m, n, k)) return false;
   const auto pixels = static_cast<int>(splits_k ? k : m);
   const auto run = [&](ConvolutionPass pass, const View& x, const View& weight, const View& y) {
     return convolve_on_hopper(
