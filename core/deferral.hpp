@@ -16,10 +16,19 @@ void launch(Primitives& primitives, const Operation& operation, const View& out,
 /// Guards all recipes and lists of readers, since one tensor may be read by many threads.
 std::unique_lock<std::recursive_mutex> lock_fusion();
 
+/// Whether a GPU kernel should hold each row of a reduction in its registers, when the row's `terms` lie in memory in
+/// runs of this length, as a channels-last group does. Short runs waste most of each load, so they must be few.
+constexpr bool holds_row_of_runs(std::int64_t terms, std::int64_t run, std::int64_t elements) {
+  constexpr std::int64_t kLongestRow = 1 << 14, kLongRun = 16, kFewRuns = 1 << 19;
+  return terms <= kLongestRow && run > 1 && (run >= kLongRun || elements / run <= kFewRuns);
+}
+
 // These are for results that are not empty, while fusing() holds.
 /// Dropout and a contiguous copy ask for row-major strides; other results follow their inputs.
 Tensor defer_elementwise(const Operation& operation, const Shape& shape, const TensorOptions& options,
                          std::span<const Argument> inputs, bool row_major);
+/// 0, 1, 2 and so on, in i64. A kernel that reads these computes them from its own position.
+Tensor defer_positions(std::int64_t count, Device device);
 /// As raw_reduce. Undefined if this reduction is better left to the eager kernel.
 Tensor defer_reduction(ReduceOp op, const Tensor& x, const Shape& kept, DType dtype);
 Tensor defer_cat(const std::vector<Tensor>& parts, int axis, const Shape& shape, const Shape& strides);

@@ -48,6 +48,8 @@ Tensor empty_like_inputs(const Shape& shape, const TensorOptions& options, std::
                          std::shared_ptr<Recipe> recipe = nullptr);
 
 Tensor raw_full(const Shape& shape, Scalar value, const TensorOptions& options);
+/// start, start + step, and so on.
+Tensor raw_arange(std::int64_t count, Scalar start, Scalar step, const TensorOptions& options);
 /// A new contiguous copy.
 Tensor raw_clone(const Tensor& x, const TensorOptions& options);
 /// x itself if it is contiguous or undefined.

@@ -117,6 +117,18 @@ Tensor raw_full(const Shape& shape, Scalar value, const TensorOptions& options) 
   return result;
 }
 
+Tensor raw_arange(std::int64_t count, Scalar start, Scalar step, const TensorOptions& options) {
+  if (options.device.is_gpu() && start.is_integer() && step.is_integer() && defers({count}, options.device)) {
+    Tensor y = defer_positions(count, options.device);
+    if (step.as<std::int64_t>() != 1) y = raw_binary(BinaryOp::mul, {y}, {.number = step});
+    if (start.as<std::int64_t>() != 0) y = raw_binary(BinaryOp::add, {y}, {.number = start});
+    return options.dtype == i64 ? y : raw_convert(y, options.dtype);
+  }
+  Tensor result = empty({count}, options);
+  if (count > 0) primitives(result).arange(view(result), start, step);
+  return result;
+}
+
 Tensor raw_clone(const Tensor& x, const TensorOptions& options) {
   if (options.device == x.device() && defers(x.shape(), x.device()) && !transposes(contiguous_strides(x.shape()), x))
     return defer_elementwise({}, x.shape(), options, std::array{Argument{x}}, true);
@@ -171,12 +183,25 @@ Tensor raw_cat(const std::vector<Tensor>& parts, int axis, const Shape* strides)
   shape[axis] = 0;
   for (const Tensor& part : parts) shape[axis] += part.shape()[axis];
   const Shape layout = strides != nullptr ? *strides : contiguous_strides(shape);
-  if (defers(shape, parts.front().device())) return defer_cat(parts, axis, shape, layout);
+  // A fused kernel takes only a few parts, so many parts that are already computed go to copy_each().
+  constexpr std::int64_t kFewParts = 16, kSmallPart = 1 << 16;
+  const bool many = std::ssize(parts) > kFewParts && 8 * std::ranges::count_if(parts, is_pending) <= std::ssize(parts);
+  if (!many && defers(shape, parts.front().device())) return defer_cat(parts, axis, shape, layout);
   Tensor y = new_tensor(shape, layout, parts.front().options());
   std::int64_t start = 0;
-  for (const Tensor& part : parts) {
-    raw_copy(alias(y, part.shape(), y.strides(), start * y.strides()[axis]), part);
-    start += part.shape()[axis];
+  for (auto part = parts.begin(); part != parts.end();) {
+    const Tensor& first = *part;
+    const Tensor place = alias(y, first.shape(), layout, start * layout[axis]);
+    std::vector<void*> sources;
+    const bool is_small = first.numel() > 0 && first.numel() <= kSmallPart;
+    for (; is_small && part != parts.end() && part->shape() == first.shape() && part->strides() == first.strides();
+         ++part)
+      sources.push_back(view(*part).data);
+    if (sources.size() > 1)
+      primitives(y).copy_each(view(place), first.shape()[axis] * layout[axis], view(first), sources);
+    else raw_copy(place, first);
+    if (sources.empty()) ++part;
+    start += first.shape()[axis] * std::max<std::int64_t>(std::ssize(sources), 1);
   }
   return y;
 }

@@ -93,8 +93,10 @@ void Kernel::try_proposal() {
   Draft draft(trial);
   for (; draft.obstacle.split; draft = Draft(trial)) trial.split(*draft.obstacle.split);
   if (draft.obstacle || draft.column_sums.size() > kMostColumnSums) return;
-  // A reduction saves a pass even if it needs another input. An elementwise result that needs more loads saves nothing.
-  if (!proposal.value.storage->recipe->is(Operation::Kind::reduce) && whole_loads(draft) > whole_loads(draft_)) return;
+  // A reduction saves a pass even if it needs another input. An elementwise result that needs more loads saves only the
+  // load that it shares, which on a GPU does not pay for the registers.
+  const std::int64_t allowed = whole_loads(draft_) + (job_.device.is_gpu() ? 0 : 1);
+  if (!proposal.value.storage->recipe->is(Operation::Kind::reduce) && whole_loads(draft) > allowed) return;
   job_ = std::move(trial);
   draft_ = std::move(draft);
 }
@@ -172,7 +174,7 @@ bool Kernel::store_if_covered(Storage& storage) {
   return true;
 }
 
-void Kernel::choose_stores(bool all, std::span<const Storage* const> temporaries) {
+void Kernel::choose_stores(const Wishes& wishes) {
   const auto bytes_at = [&](const Place& place) {
     return distinct_elements(draft_.sizes, place.strides) * static_cast<std::int64_t>(size_of(place.dtype));
   };
@@ -190,10 +192,11 @@ void Kernel::choose_stores(bool all, std::span<const Storage* const> temporaries
       if (storage.recipe) stored_bytes_[value] = bytes_at(place);
       continue;
     }
-    if (!storage.recipe || std::ranges::count(temporaries, &storage) > 0 || !is_needed_later(storage)) continue;
+    if (!storage.recipe || std::ranges::count(wishes.temporaries, &storage) > 0 || !is_needed_later(storage)) continue;
 
-    // The value is left pending if recomputing it reads at most 9/8 of its own size. The row reductions that it depends
-    // on are then stored, so that no reduction runs twice.
+    // The value is left pending if recomputing it reads at most 9/8 of its own size, so that it keeps little memory
+    // alive. If only other recipes need it, they run soon, and it may read as much as storing and loading it would
+    // move. The row reductions that it depends on are then stored, so that no reduction runs twice.
     const std::vector<int> leaves = leaves_of(value);
     std::int64_t bytes = 0;
     bool repeats_work = false;
@@ -202,7 +205,10 @@ void Kernel::choose_stores(bool all, std::span<const Storage* const> temporaries
       repeats_work |= stored_bytes_[leaf] == 0 && draft_.code[leaf].kind == Kind::compute;
     }
     const bool is_row_result = draft_.has_row_reduction() && !is_whole(draft_, place);
-    if (all || is_row_result || repeats_work || 8 * bytes > 9 * bytes_at(place)) {
+    const bool is_held = holders(storage) > std::ranges::count(proposed_, &storage, &std::shared_ptr<Storage>::get);
+    const std::int64_t eighths = is_held || !job_.device.is_gpu() ? 9 : 17;
+    if (wishes.store_all || &storage == wishes.wanted || is_row_result || repeats_work ||
+        8 * bytes > eighths * bytes_at(place)) {
       store_if_covered(storage);
       continue;
     }

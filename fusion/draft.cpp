@@ -25,6 +25,12 @@ void for_each_place(Job& job, const Action& action) {
   }
 }
 
+bool is_instruction_or_two(const Recipe& recipe) {
+  const BinaryOp op = recipe.operation.binary;
+  return recipe.is(Operation::Kind::copy) || recipe.is(Operation::Kind::compare) ||
+         (recipe.is(Operation::Kind::binary) && detail::is_simple(op) && op != BinaryOp::div);
+}
+
 /// Whether the recipe is an instruction or two on at most one array, such as a cast, a square or 1 + scale.
 bool is_simple(const Recipe& recipe) {
   const Storage* array = nullptr;
@@ -32,15 +38,22 @@ bool is_simple(const Recipe& recipe) {
     if (array != nullptr && input.storage != nullptr && input.storage != array) return false;
     if (input.storage != nullptr) array = input.storage;
   }
-  const BinaryOp op = recipe.operation.binary;
-  return recipe.is(Operation::Kind::copy) || recipe.is(Operation::Kind::compare) ||
-         (recipe.is(Operation::Kind::binary) && detail::is_simple(op) && op != BinaryOp::div);
+  return is_instruction_or_two(recipe);
 }
 
 bool is_cheap(const Storage* storage, int depth = 3) {
   if (storage == nullptr || !storage->recipe) return true;
   return depth > 0 && is_simple(*storage->recipe) &&
          std::ranges::all_of(storage->recipe->inputs, [&](const Source& x) { return is_cheap(x.storage, depth - 1); });
+}
+
+/// Whether the value takes only a few instructions on positions and numbers, as indices and triangular masks do.
+bool is_index_arithmetic(const Storage* storage, int depth = 10) {
+  if (storage == nullptr) return true;
+  if (!storage->recipe || storage->recipe->call || depth == 0) return false;
+  const Recipe& recipe = *storage->recipe;
+  return is_instruction_or_two(recipe) &&
+         std::ranges::all_of(recipe.inputs, [&](const Source& x) { return is_index_arithmetic(x.storage, depth - 1); });
 }
 
 /// Whether the storage is a few ops after a row reduction other than a product, as the steps of a norm are.
@@ -107,6 +120,15 @@ Draft::Draft(const Job& job) : sizes(job.sizes), requests_(job.requests.size()) 
 }
 
 int Draft::emit(const Instruction& instruction) {
+  // The backward of x * x computes the same product twice.
+  const auto is_same_binary = [&](const Instruction& x) {
+    return x.kind == Kind::compute && x.operation.kind == Operation::Kind::binary &&
+           x.operation.binary == instruction.operation.binary && x.dtype == instruction.dtype &&
+           x.inputs == instruction.inputs;
+  };
+  if (is_same_binary(instruction))
+    if (const auto same = std::ranges::find_if(code, is_same_binary); same != code.end())
+      return static_cast<int>(same - code.begin());
   code.push_back(instruction);
   return static_cast<int>(code.size()) - 1;
 }
@@ -139,8 +161,13 @@ int Draft::value_at(const Place& place) {
   return value;
 }
 
+int Draft::position_at(const Place& place) {
+  return emit({.kind = Kind::position, .dtype = i64, .number = place.offset}, place);
+}
+
 int Draft::value_of(const Source& source, const IndexMap& map) {
   if (source.storage != nullptr) return value_at(map.apply(source));
+  if (source.strides.rank() > 0) return position_at(map.apply(source));
   return emit({.kind = Kind::number, .dtype = source.dtype, .number = source.number});
 }
 
@@ -154,11 +181,16 @@ std::optional<IndexMap> Draft::map_onto(const Place& place, const Recipe& recipe
 /// axes, where a thread reuses the result.
 bool Draft::is_worth_repeating(const Place& place) const {
   // In a matrix-vector product, each row can afford to normalise the vector again, which saves a launch.
-  if (in_product_ && distinct_elements(sizes, place.strides) < sizes.numel())
+  // That takes registers from the matrix's loads, which for a vocabulary's matrix costs more than the launch.
+  constexpr std::int64_t kHugeMatrix = 1 << 26;
+  if (in_product_ && distinct_elements(sizes, place.strides) < sizes.numel()) {
+    if (sizes.numel() > kHugeMatrix) return place.storage->recipe->is(Operation::Kind::copy);
     return is_simple(*place.storage->recipe) || follows_statistic(place.storage);
+  }
   const std::int64_t shared = sizes.product(repeats_from(place.strides), sizes.rank());
   const std::int64_t distinct = distinct_elements(sizes, place.strides);
-  return distinct * shared == sizes.numel() || sizes.numel() <= kSmallDomain || is_cheap(place.storage);
+  return distinct * shared == sizes.numel() || sizes.numel() <= kSmallDomain || is_cheap(place.storage) ||
+         is_index_arithmetic(place.storage);
 }
 
 int Draft::evaluate(const Place& place, const Recipe& recipe) {
@@ -181,11 +213,11 @@ int Draft::evaluate(const Place& place, const Recipe& recipe) {
     return emit(instruction, map->apply(first));
   }
   instruction.inputs[0] = value_of(first, *map);
-  if (recipe.is(Operation::Kind::copy) && first.storage != nullptr && first.dtype == place.dtype)
+  if (recipe.is(Operation::Kind::copy) && first.dtype == place.dtype &&
+      (first.storage != nullptr || first.strides.rank() > 0))
     return instruction.inputs[0];
   if (recipe.is(Operation::Kind::dropout)) {
-    const Place position = map->apply(recipe.inputs[1]);
-    instruction.inputs[1] = emit({.kind = Kind::position, .dtype = i64, .number = position.offset}, position);
+    instruction.inputs[1] = position_at(map->apply(recipe.inputs[1]));
   } else {
     for (std::size_t i = 1; i < recipe.inputs.size(); ++i) instruction.inputs[i] = value_of(recipe.inputs[i], *map);
   }

@@ -74,6 +74,7 @@ class Draft {
  private:
   int emit(const Instruction& instruction);
   int value_at(const Place& place);
+  int position_at(const Place& place);
   int value_of(const Source& source, const IndexMap& map);
   int evaluate(const Place& place, const Recipe& recipe);
   int evaluate_cat(const Recipe& recipe, IndexMap map);

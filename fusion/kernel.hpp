@@ -7,6 +7,13 @@ namespace retape::detail {
 /// Splits, unrolls and extends the job's domain until its draft is complete, or needs a storage computed first.
 Draft draft_of(Job& job);
 
+/// What the caller knows about the intermediate values of a kernel.
+struct Wishes {
+  bool store_all = false;
+  const Storage* wanted = nullptr;            // the kernel only prepares for this one, so it may as well store it
+  std::vector<const Storage*> temporaries{};  // never stored, as the caller holds them only for this write
+};
+
 /// One launch: a job, plus the pending values that share its reads.
 class Kernel {
  public:
@@ -15,9 +22,8 @@ class Kernel {
 
   /// Adds reductions and other results whose inputs the kernel has at hand anyway.
   void take_along();
-  /// Adds stores for the intermediate values that are needed later: all of them, or only those that cost more to
-  /// recompute than to load. `temporaries` are never stored, as the caller holds them only for this write.
-  void choose_stores(bool all, std::span<const Storage* const> temporaries);
+  /// Adds stores for the intermediate values that are needed later, and cost more to recompute than to load.
+  void choose_stores(const Wishes& wishes);
   /// Launches the kernel. Stored values are then no longer pending, and each column sum has a new recipe, which adds up
   /// its partial sums.
   void run();

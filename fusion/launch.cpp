@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <retape/core/capture_state.hpp>
 #include <retape/core/context.hpp>
+#include <retape/core/formulas/elementwise.hpp>
 #include <retape/fusion/kernel.hpp>
 
 namespace retape::detail {
@@ -50,6 +51,19 @@ Program tidied(const Program& draft) {
     for (Access& access : program.accesses) access.strides.push_back(1);
   }
   return program;
+}
+
+/// Whether a GPU's eager kernel would move 16-byte packs, or the work is so small that it does not matter. Otherwise a
+/// generated kernel is two or three times as fast.
+bool suits_eager_gpu_kernel(const Program& program) {
+  constexpr std::int64_t kSmall = 1 << 16, kPack = 8;
+  const auto has_packs = [](const Access& x) { return is_floating(x.dtype) && x.strides[-1] <= 1; };
+  const auto is_common = [](const Instruction& x) {
+    return is_simple(x.operation.binary) && x.operation.unary != UnaryOp::acos;
+  };
+  return program.sizes.numel() < kSmall ||
+         ((program.sizes.rank() == 1 || program.sizes[-1] % kPack == 0) &&
+          std::ranges::all_of(program.accesses, has_packs) && std::ranges::all_of(program.code, is_common));
 }
 
 /// Runs a program of one primitive as that primitive, which needs no compiler. False for other programs.
@@ -146,8 +160,15 @@ void Kernel::finish_column_sum(const Draft::ColumnSum& sum, const Tensor& partia
   recipe->origin = before.origin;
   recipe->add_input(partial_sums, contiguous_strides(shape));
   recipe->result = {sum.storage, before.result.dtype, strides};
-  recipe->along_rows = recipe->adds_partial_sums = true;
-  move_reduced_axes_last(*recipe);
+  // The CPU's vectors run along a row, so for it many partial sums are again a column sum, of fewer rows.
+  constexpr std::int64_t kMany = 8192;
+  if (!job_.device.is_gpu() && parts > 1 && draft_.rows_begin == 0 && shape.numel() >= kMany &&
+      shape.numel() == parts * distinct_elements(shape, strides)) {
+    recipe->simplify(contiguous_strides(shape));
+  } else {
+    recipe->along_rows = recipe->adds_partial_sums = true;
+    move_reduced_axes_last(*recipe);
+  }
   sum.storage->set_recipe(recipe);
   link_to_inputs(*sum.storage);
 }
@@ -176,15 +197,18 @@ void Kernel::run() {
   }
   {
     const GroupScope scope(recipes, ready, kernels);
-    if (!run_as_primitive(ready, device.primitives())) kernels.run(ready);
+    const bool may_be_eager = !job_.device.is_gpu() || suits_eager_gpu_kernel(ready);
+    if (!may_be_eager || !run_as_primitive(ready, device.primitives())) kernels.run(ready);
   }
 
   // Dropping one recipe can destroy the storage of another.
   std::vector<std::shared_ptr<Storage>> alive;
   for (Storage* storage : stored_) alive.push_back(storage->shared_from_this());
   for (const Draft::ColumnSum& sum : draft_.column_sums) alive.push_back(sum.storage->shared_from_this());
-  for (std::size_t i = 0; i < partial_sums.size(); ++i)
+  for (std::size_t i = 0; i < partial_sums.size(); ++i) {
     finish_column_sum(draft_.column_sums[i], partial_sums[i], parts);
+    draft_.column_sums[i].storage->recipe->siblings.assign(alive.begin() + std::ssize(stored_), alive.end());
+  }
   for (Storage* storage : stored_) storage->set_recipe(nullptr);
 }
 

@@ -150,6 +150,12 @@ Tensor defer_elementwise(const Operation& operation, const Shape& shape, const T
                                    : empty_like_inputs(shape, options, inputs, recipe));
 }
 
+Tensor defer_positions(std::int64_t count, Device device) {
+  const auto recipe = new_recipe({}, device, {count});
+  recipe->add_input({{.dtype = i64, .strides = {1}}, 0});
+  return finish(*recipe, new_tensor({count}, {1}, {i64, device}, recipe));
+}
+
 Tensor defer_cat(const std::vector<Tensor>& parts, int axis, const Shape& shape, const Shape& strides) {
   const auto recipe = new_recipe({.kind = Kind::cat}, parts[0].device(), shape);
   recipe->cat_axis = axis;

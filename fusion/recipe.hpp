@@ -20,7 +20,7 @@ struct Place {
   friend bool operator==(const Place&, const Place&) = default;
 };
 
-/// An input of a recipe. Without storage it is a number or, if it has strides, each element's position (for dropout).
+/// An input of a recipe. Without storage it is a number or, if it has strides, each element's position.
 struct Source : Place {
   Scalar number{};
   std::shared_ptr<Storage> owner{};
@@ -44,6 +44,8 @@ struct Recipe {
   int cat_axis = 0;
   std::vector<std::int64_t> cat_starts{};  // of each input, and then the end
   std::int64_t indexed_size = 0, indexed_stride = 0;
+
+  std::vector<std::weak_ptr<Storage>> siblings{};  // the column sums whose partial sums came from the same kernel
 
   int depth = 1;       // of the longest chain of recipes that ends here
   bool stays = false;  // left pending by a kernel that evaluated it, as cheaper to recompute than to store

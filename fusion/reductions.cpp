@@ -13,8 +13,8 @@ namespace {
 constexpr std::int64_t kLongestRow = 1 << 16, kFewRows = 256;
 /// Up to this many terms, one GPU thread adds them faster than partial sums would.
 constexpr std::int64_t kFewTerms = 16;
-/// The fewest neighbouring terms that are worth a load of their own.
-constexpr std::int64_t kShortestRun = 4;
+constexpr std::int64_t kLongestLateRun = 32;
+constexpr std::int64_t kMostFinalTerms = 1024, kMostFinalElements = 1 << 18;
 
 /// The length of the pieces into which an axis is cut; it divides the axis.
 std::int64_t piece_of(std::int64_t size) {
@@ -39,6 +39,7 @@ struct Reduction {
   /// Defers the reduction of x to a flat tensor of `count` results. `result_strides` are over x's shape, and 0 along
   /// reduced axes. Undefined if no fused kernel can do it.
   Tensor of(const Tensor& x, const Shape& result_strides, std::int64_t count) const {
+    const auto lock = lock_fusion();
     const auto recipe = new_recipe({.kind = Operation::Kind::reduce, .binary = combine}, x.device(), x.shape());
     recipe->add_input(x, x.strides());
     recipe->result = {nullptr, dtype, result_strides};
@@ -51,14 +52,21 @@ struct Reduction {
       if (const std::int64_t piece = piece_of(shape[-1]); piece > 1) return in_two_steps(*recipe, x, piece, count);
     }
     if (width > kLongestRow) return {};
-    // Within one sample, as in a channels-last group norm, a row may lie in runs. Its neighbours use the rest of each
-    // cache line.
     const bool gathers_runs =
-        x.device().is_gpu() && width >= kShortestRun && recipe->result.strides[0] != 0 && !is_long(terms, count);
-    if (width > 1 && width < terms && !gathers_runs) return in_two_steps(*recipe, x, 0, count);
-
+        x.device().is_gpu() && recipe->result.strides[0] != 0 && holds_row_of_runs(terms, width, x.numel());
     const bool has_column_form = combine == BinaryOp::add && is_floating(dtype);
-    recipe->along_rows = width == terms || gathers_runs || (terms <= kFewTerms && x.device().is_gpu());
+    // On a GPU, short runs stay in the partial sums of the columns, and their second stage adds them up.
+    const bool sums_runs_late =
+        x.device().is_gpu() && has_column_form && width <= kLongestLateRun && terms >= kFewTerms * width;
+    if (width > 1 && width < terms && !gathers_runs && !sums_runs_late) return in_two_steps(*recipe, x, 0, count);
+
+    // The sums of a few row sums are a final stage already, which needs no partial sums of its own.
+    const Recipe* source = x.state().storage->recipe.get();
+    recipe->adds_partial_sums = x.device().is_gpu() && has_column_form && width == 1 && source != nullptr &&
+                                source->is(Operation::Kind::reduce) && terms <= kMostFinalTerms &&
+                                x.numel() <= kMostFinalElements;
+    recipe->along_rows =
+        width == terms || recipe->adds_partial_sums || gathers_runs || (terms <= kFewTerms && x.device().is_gpu());
     if (!recipe->along_rows && !has_column_form) return {};
     if (recipe->along_rows) move_reduced_axes_last(*recipe);
     Tensor result = new_tensor({count}, {1}, {dtype, x.device()}, recipe);
@@ -97,7 +105,9 @@ void move_reduced_axes_last(Recipe& recipe) {
 
 Tensor defer_reduction(ReduceOp op, const Tensor& x, const Shape& kept, DType dtype) {
   // Fusion adds in another order than the eager kernels, and that order depends on what else is pending.
-  if (modes().deterministic || op == ReduceOp::argmax || op == ReduceOp::argmin || size_of(x.dtype()) == 1) return {};
+  if (modes().deterministic || op == ReduceOp::argmax || op == ReduceOp::argmin || op == ReduceOp::prod ||
+      size_of(x.dtype()) == 1)
+    return {};
   const bool sums = op == ReduceOp::sum || op == ReduceOp::mean;
   if (sums && x.dtype() != dtype && (dtype == f64 || !is_floating(dtype))) return {};
   const std::int64_t terms = x.numel() / kept.numel();
@@ -105,7 +115,7 @@ Tensor defer_reduction(ReduceOp op, const Tensor& x, const Shape& kept, DType dt
   if (terms > 1) {
     Shape strides = contiguous_strides(kept);
     for (int axis = 0; axis < kept.rank(); ++axis) strides[axis] *= kept[axis] == 1 ? 0 : 1;
-    const Reduction reduction{sums ? BinaryOp::add : (op == ReduceOp::max ? BinaryOp::max : BinaryOp::min),
+    const Reduction reduction{combiner_of(op),
                               sums && is_floating(x.dtype()) ? accumulator_dtype(x.dtype()) : x.dtype()};
     result = reduction.of(x, strides, kept.numel());
     if (!result.defined()) return {};

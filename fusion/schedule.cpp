@@ -17,11 +17,6 @@ using Storages = std::vector<std::shared_ptr<Storage>>;
 /// At most this many pieces of a cat, or final stages of column sums, share a launch.
 constexpr std::size_t kMostTogether = 8;
 
-struct Wishes {
-  bool store_all = false;
-  std::vector<const Storage*> temporaries{};
-};
-
 void advance(Storage& storage, const Wishes& wishes);
 
 Shape result_shape(const Recipe& recipe) {
@@ -55,13 +50,14 @@ Storage* try_to_run(Job job, const Wishes& wishes) {
   if (draft.obstacle) return draft.obstacle.compute_first;
   Kernel kernel(std::move(job), std::move(draft));
   kernel.take_along();
-  kernel.choose_stores(wishes.store_all, wishes.temporaries);
+  kernel.choose_stores(wishes);
   kernel.run();
   return nullptr;
 }
 
 /// Runs the job, after whatever it needs first. No kernel on the way may compute the job's destinations.
-void run(const Job& job, const Wishes& wishes) {
+void run(const Job& job, Wishes wishes) {
+  wishes.wanted = nullptr;
   while (Storage* first = try_to_run(job, wishes)) advance(*first, wishes);
 }
 
@@ -103,6 +99,23 @@ Job job_for(std::span<const std::shared_ptr<Storage>> results) {
   return job_for(results[0]->recipe->device, result_shape(*results[0]->recipe), std::move(requests));
 }
 
+/// Computes the first of the results, in one launch with those of the others that have its shape and need no other
+/// kernel first. False, with nothing done, if there are none.
+bool run_together(const Storages& results) {
+  Storages together{results[0]};
+  for (const auto& next : results) {
+    if (together.size() == kMostTogether || std::ranges::count(together, next) > 0 ||
+        next->recipe->device != together[0]->recipe->device ||
+        result_shape(*next->recipe) != result_shape(*together[0]->recipe))
+      continue;
+    together.push_back(next);
+    if (Job job = job_for(together); draft_of(job).obstacle) together.pop_back();
+  }
+  if (together.size() == 1 || try_to_run(job_for(together), {}) != nullptr) return false;
+  for (const auto& result : together) result->set_recipe(nullptr);
+  return true;
+}
+
 /// Makes progress on a pending storage: runs its kernel, or a kernel that must run before that.
 void advance(Storage& storage, const Wishes& wishes) {
   const std::shared_ptr<Storage> alive = storage.shared_from_this();
@@ -114,13 +127,20 @@ void advance(Storage& storage, const Wishes& wishes) {
 
   if (recipe->call) return call(storage, *recipe, wishes);
 
+  Storages final_stages{alive};
+  for (const auto& weak : recipe->siblings)
+    if (auto sibling = weak.lock(); sibling && sibling->recipe && sibling->recipe->adds_partial_sums)
+      final_stages.push_back(std::move(sibling));
+  if (final_stages.size() > 2 && run_together(final_stages)) return;
+
   const bool sums_columns = recipe->is(Operation::Kind::reduce) && !recipe->along_rows;
   Storage* first = try_to_run(
       sums_columns ? job_for(recipe->device, recipe->shape, {{Request::Kind::sum_columns, indices_of(*recipe)}})
                    : job_for({&alive, 1}),
       wishes);
   if (first == &storage) compute_pieces(storage, wishes);  // only a cat can be its own obstacle
-  else if (first != nullptr) advance(*first, wishes);
+  else if (first != nullptr)
+    advance(*first, {wishes.store_all, wishes.wanted != nullptr ? wishes.wanted : &storage, wishes.temporaries});
   else if (!sums_columns) storage.set_recipe(nullptr);
 }
 
@@ -142,22 +162,8 @@ void end_column_sums(Storages results) {
   const auto drop_others = [&] {
     std::erase_if(results, [](const auto& result) { return !ends_column_sum(*result); });
   };
-  for (drop_others(); !results.empty(); drop_others()) {
-    Storages together{results[0]};
-    for (const auto& next : results) {
-      if (together.size() == kMostTogether || std::ranges::count(together, next) > 0 ||
-          next->recipe->device != together[0]->recipe->device ||
-          result_shape(*next->recipe) != result_shape(*together[0]->recipe))
-        continue;
-      together.push_back(next);
-      if (Job job = job_for(together); draft_of(job).obstacle) together.pop_back();
-    }
-    if (together.size() == 1) {
-      advance(*together[0], {});
-    } else if (try_to_run(job_for(together), {}) == nullptr) {
-      for (const auto& result : together) result->set_recipe(nullptr);
-    }
-  }
+  for (drop_others(); !results.empty(); drop_others())
+    if (!run_together(results)) advance(*results[0], {});
 }
 
 /// The pending storages that depend on this one and that something other than a recipe holds, deepest first.
@@ -312,7 +318,10 @@ bool still_reads(const Tensor& pending, const Tensor& input) {
 
 void Storage::compute() {
   const auto lock = lock_fusion();
-  detail::compute(*this);
+  while (recipe) {
+    if (ends_column_sum(*this)) end_column_sums(own_pending());
+    if (recipe) advance(*this, {});
+  }
   inputs().after_kernel();
 }
 

@@ -7,17 +7,9 @@
 #include <utility>
 
 namespace retape::nn {
-namespace {
 
 using detail::fail;
-
-void store(const Tensor& slots, const Tensor& added, const Tensor& positions) {
-  detail::mark_written(slots);
-  detail::primitives(slots).scatter(detail::view(slots), detail::view(added),
-                                    detail::view(positions.unsqueeze(1), added.shape()), 2);
-}
-
-}  // namespace
+using detail::view;
 
 KVCache::KVCache(const KVCacheOptions& options) {
   const detail::OpScope scope("KVCache");
@@ -59,8 +51,10 @@ KVCache::Entry KVCache::append(std::int64_t layer, const Tensor& k, const Tensor
   detail::check_alike("k", k, "v", v);
   detail::check_alike("k", k, "the cache", entry.keys);
 
-  store(entry.keys, k, positions_);
-  store(entry.values, v, positions_);
+  detail::mark_written(entry.keys);
+  detail::mark_written(entry.values);
+  detail::primitives(k).scatter({{view(entry.keys), view(k)}, {view(entry.values), view(v)}},
+                                view(positions_.unsqueeze(1), shape), 2);
   awaited_[layer] = refused_ = false;
   return entry;
 }

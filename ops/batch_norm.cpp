@@ -67,7 +67,9 @@ struct Order {
 
 /// Applies each channel's map with elementwise ops, which fusion joins with the activation and the residual after them.
 Tensor mapped(const Tensor& x, const Tensor& maps) {
-  const auto member = [&](int index) { return over_channels(alias(maps, {x.size(1)}, {4}, index), x.shape()); };
+  const auto member = [&](int index) {
+    return over_channels(alias(maps, {x.size(1)}, {1}, index * x.size(1)), x.shape());
+  };
   const bool narrow = x.dtype() != maps.dtype();
   Tensor y = raw_binary(BinaryOp::sub, {narrow ? raw_convert(x, maps.dtype()) : x}, {member(0)});
   y = raw_binary(BinaryOp::add, {raw_binary(BinaryOp::mul, {y}, {member(1)})}, {member(2)});
@@ -135,7 +137,7 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   const Tensor dense_x = order.dense(x), statistics = empty({x.size(1), 2}, {f64, x.device()});
   // The kernel's multiply-add rounds once and mapped() rounds twice, so Deterministic keeps to the kernel.
   const bool fused = fuses_reductions(x.device()) && x.numel() > 0;
-  const Tensor maps = fused ? empty({x.size(1), 4}, accumulator_options(x)) : Tensor{};
+  const Tensor maps = fused ? empty({4, x.size(1)}, accumulator_options(x)) : Tensor{};
   Tensor out = fused ? Tensor{} : order.empty_like(x);
   const bool updates = options.training && mean.defined();
   if (updates) {

@@ -97,11 +97,22 @@ Tensor as_tensor(const TensorOrNumber& x, const Tensor& model) {
   return x.tensor() != nullptr ? *x.tensor() : raw_full({}, x.number(), model.options());
 }
 
+/// Small whole exponents need no logarithm.
+Tensor power(const Pair& pair) {
+  if (pair.b.defined() || !is_floating(pair.options.dtype)) return pair.apply(BinaryOp::pow);
+  const auto exponent = pair.right.number.as<double>();
+  if (exponent == 0) return raw_full(pair.shape, 1, pair.options);
+  if (exponent == 1) return raw_binary(BinaryOp::mul, pair.first(), {.number = 1});
+  if (exponent == -1) return raw_binary(BinaryOp::div, {.number = 1}, pair.first());
+  return exponent == 2 ? raw_binary(BinaryOp::mul, pair.first(), pair.first()) : pair.apply(BinaryOp::pow);
+}
+
 Tensor pow_gradient(int side, const Tensor& dy, const TensorOrNumber& base, const TensorOrNumber& exponent) {
   if (side == 0 && exponent.tensor() == nullptr) {
-    const auto power = exponent.number().as<double>();
-    if (power == 0) return raw_full(dy.shape(), 0, dy.options());
-    return dy * ((power == 2 ? *base.tensor() : pow(base, power - 1)) * power);
+    const auto n = exponent.number().as<double>();
+    if (n == 0) return raw_full(dy.shape(), 0, dy.options());
+    if (n == 1) return dy;
+    return dy * ((n == 2 ? *base.tensor() : pow(base, n - 1)) * n);
   }
   const Tensor a = as_tensor(base, dy), b = as_tensor(exponent, dy);
   if (side == 0) return dy * where(b == 0, 0, b * pow(a, b - 1));
@@ -250,8 +261,7 @@ Tensor pow(const TensorOrNumber& base, const TensorOrNumber& exponent) {
   if (autocasting()) return promoted(Cast::wide_real, pow, base, exponent);
   const OpScope scope("pow");
   const Pair pair(base, exponent);
-  const bool squares = !pair.b.defined() && pair.right.number.as<double>() == 2 && is_floating(pair.options.dtype);
-  Tensor y = squares ? Pair(base, base).apply(BinaryOp::mul) : pair.apply(BinaryOp::pow);
+  Tensor y = power(pair);
   record_stepwise("pow", pair, y, pow_gradient);
   return y;
 }

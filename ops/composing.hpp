@@ -2,11 +2,29 @@
 
 // Steps that several composed ops share. Not part of the public interface.
 
+#include <retape/core/modes.hpp>
 #include <retape/ops/autocast_policy.hpp>
 #include <retape/ops/elementwise.hpp>
 #include <retape/ops/support.hpp>
 
 namespace retape::detail {
+
+/// Whether the CPU should fuse a composed op on x even outside Fuse: it needs no compiler, and x is large enough to
+/// repay the planning.
+inline bool pays_to_fuse(const Tensor& x) {
+  constexpr std::int64_t kLarge = 1 << 15;
+  return !x.device().is_gpu() && !modes().naive && x.numel() >= kLarge;
+}
+
+/// formula(), in as few passes over memory as fusion makes of it, if that pays.
+template <class Formula>
+Tensor in_few_passes(const Tensor& x, const Formula& formula) {
+  if (modes().fuse || !pays_to_fuse(x)) return formula();
+  const ScopedValue fused(modes().fuse, true);
+  Tensor y = formula();
+  view(y);
+  return y;
+}
 
 /// The p-th root of x >= 0, with a gradient of 0 instead of infinity at 0.
 inline Tensor root(const Tensor& x, double p) {

@@ -14,12 +14,6 @@ Tensor filled(std::string_view name, const Shape& shape, Scalar value, const Ten
   return result;
 }
 
-Tensor sequence(std::int64_t count, Scalar start, Scalar step, const TensorOptions& options) {
-  Tensor result = empty({count}, options);
-  if (count > 0) primitives(result).arange(view(result), start, step);
-  return result;
-}
-
 }  // namespace
 
 Tensor full(const Shape& shape, Scalar value, const TensorOptions& options) {
@@ -56,7 +50,7 @@ Tensor arange(Scalar start, Scalar stop, Scalar step, const IntegerOptions& opti
     check_in_range(start, options.dtype);
     check_in_range(whole ? Scalar(static_cast<std::int64_t>(last)) : Scalar(last), options.dtype);
   }
-  return sequence(count, start, step, {options.dtype, options.device});
+  return raw_arange(count, start, step, {options.dtype, options.device});
 }
 
 Tensor linspace(double start, double stop, std::int64_t count, const TensorOptions& options) {
@@ -64,7 +58,7 @@ Tensor linspace(double start, double stop, std::int64_t count, const TensorOptio
   if (!is_floating(options.dtype)) fail<DTypeError>("the dtype must be floating, not {}", options.dtype);
   check_in_range(start, options.dtype);
   check_in_range(stop, options.dtype);
-  Tensor result = sequence(count, start, count > 1 ? (stop - start) / static_cast<double>(count - 1) : 0.0, options);
+  Tensor result = raw_arange(count, start, count > 1 ? (stop - start) / static_cast<double>(count - 1) : 0.0, options);
   if (count > 1) result.select(0, -1).fill_(stop);
   return result;
 }

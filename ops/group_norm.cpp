@@ -1,4 +1,5 @@
 #include <cmath>
+#include <retape/core/deferral.hpp>
 #include <retape/ops/composing.hpp>
 #include <retape/ops/group_norm.hpp>
 #include <retape/ops/norm.hpp>
@@ -17,22 +18,126 @@ void check_per_channel(std::string_view name, const Tensor& vector, const Tensor
     fail<ShapeError>("input {} has {} channels, but {} is {}", x.shape(), x.size(1), name, vector.shape());
 }
 
-bool fuses_on_gpu(const Tensor& x) { return x.device().is_gpu() && fuses_reductions(x.device()); }
+/// Sees [batch, channels, ...] as [batch, groups, channels of a group, positions], or if the channels are innermost in
+/// memory, as [batch, positions, groups, channels of a group].
+struct Groups {
+  Shape shape;
+  std::int64_t count;
+  bool channels_last;
 
-/// x is [batch, positions, groups, channels of a group].
-Tensor standardized_channels_last(const Tensor& x, double eps) {
-  // One generated kernel takes both statistics of a group that its registers hold, unless the group's runs of channels
-  // are tiny. Otherwise reducing the positions first reads x in memory order.
-  constexpr std::int64_t kLargestGroup = 16384, kFewestChannels = 4;
-  const bool at_once = fuses_on_gpu(x) && x.size(3) >= kFewestChannels && x.size(1) * x.size(3) <= kLargestGroup;
-  const auto group_mean = [&](const Tensor& t) {
-    if (at_once) return mean(t, {1, 3}, {.keepdim = true});
-    const Tensor of_channels = mean(t, 1, {.keepdim = true}), of_groups = mean(of_channels, 3, {.keepdim = true});
+  std::int64_t channels_each() const { return shape[1] / count; }
+  std::int64_t positions() const { return shape.product(2, shape.rank()); }
+  std::int64_t size() const { return channels_each() * positions(); }
+  int position_axis() const { return channels_last ? 1 : 3; }
+  int channel_axis() const { return channels_last ? 3 : 2; }
+
+  Tensor split(const Tensor& x) const {
+    const Tensor planes = x.reshape({shape[0], shape[1], positions()});
+    return widened(channels_last ? planes.transpose(1, 2) : planes)
+        .unflatten(channels_last ? 2 : 1, {count, channels_each()});
+  }
+  Tensor joined(const Tensor& y, DType dtype) const {
+    return (channels_last ? y.to(dtype).flatten(2).transpose(1, 2) : y.to(dtype)).reshape(shape);
+  }
+  Tensor per_channel(const Tensor& vector) const {
+    return widened(vector).reshape(channels_last ? Shape{count, channels_each()} : Shape{count, channels_each(), 1});
+  }
+
+  /// Whether a generated kernel holds a whole group in its registers.
+  bool fits_registers(const Tensor& x) const {
+    return fuses_on_gpu(x) && holds_row_of_runs(size(), channels_last ? channels_each() : size(), x.numel());
+  }
+  /// Each group's mean, from the sums of its channels.
+  Tensor mean_of_sums(const Tensor& sums) const {
+    const Tensor means = sum(sums, channel_axis(), {.keepdim = true}) / size();
     // With a copy for each channel, the CPU's loops run over all the channels instead of one group's.
-    return x.device().is_gpu() ? of_groups : of_groups.expand(of_channels.shape()).contiguous();
+    return sums.device().is_gpu() ? means : means.expand(sums.shape()).contiguous();
+  }
+  Tensor channel_sums(const Tensor& x) const { return sum(x, position_axis(), {.keepdim = true}); }
+  Tensor group_mean(const Tensor& x) const {
+    if (channels_last && !fuses_on_gpu(x)) return mean_of_sums(channel_sums(x));
+    return mean(x, {position_axis(), channel_axis()}, {.keepdim = true});
+  }
+
+  static bool fuses_on_gpu(const Tensor& x) { return x.device().is_gpu() && fuses_reductions(x.device()); }
+};
+
+struct Statistics {
+  Tensor mean, rstd;
+};
+
+Statistics statistics_in_two_passes(const Groups& groups, const Tensor& x, double eps) {
+  const Tensor mean = groups.group_mean(x);
+  return {mean, rsqrt(groups.group_mean(square(x - mean)) + eps)};
+}
+
+/// Takes both moments about each group's first element. If that lies k deviations from the mean, the variance has k^2
+/// times f32's error, which a 16-bit result does not show.
+Statistics statistics_in_one_pass(const Groups& groups, const Tensor& x, double eps) {
+  const Tensor first = x.slice(groups.position_axis(), 0, 1).slice(groups.channel_axis(), 0, 1), deviation = x - first;
+  const Tensor mean = first + groups.group_mean(deviation);
+  return {mean, rsqrt(relu(groups.group_mean(square(deviation)) - square(mean - first)) + eps)};
+}
+
+Tensor affine(const Groups& groups, const Tensor& normed, const Tensor& weight, const Tensor& bias, DType dtype) {
+  const Tensor scaled = weight.defined() ? normed * groups.per_channel(weight) : normed;
+  return groups.joined(bias.defined() ? scaled + groups.per_channel(bias) : scaled, dtype);
+}
+
+Tensor twin(const Groups& groups, const Tensor& x, const Tensor& weight, const Tensor& bias, double eps) {
+  const Tensor values = groups.split(x);
+  const auto [mean, rstd] = statistics_in_two_passes(groups, values, eps);
+  return affine(groups, (values - mean) * rstd, weight, bias, x.dtype());
+}
+
+/// The saved tensors are x, the weight, and the statistics. Returns x's gradient.
+Tensor backward_formula(Backward& step, const Groups& groups) {
+  const Tensor &x = step.saved(0), &rstd = step.saved(3);
+  const Tensor dy = groups.split(step.grad()), normed = (groups.split(x) - step.saved(2)) * rstd,
+               weighted = dy * normed;
+  const auto times_weight = [&](const Tensor& t) {
+    return step.saved(1).defined() ? t * groups.per_channel(step.saved(1)) : t;
   };
-  const Tensor centred = x - group_mean(x);
-  return centred * rsqrt(group_mean(square(centred)) + eps);
+  // Fewer kernels read x and dy if the means over groups come straight from the terms, or else from the channels' sums.
+  const bool from_terms = groups.fits_registers(x) || (groups.channels_last && Groups::fuses_on_gpu(x));
+  const bool by_channel = !from_terms || !groups.channels_last;
+  const Tensor for_bias = by_channel ? groups.channel_sums(dy) : dy,
+               for_weight = by_channel ? groups.channel_sums(weighted) : weighted;
+  const auto mean_of = [&](const Tensor& terms, const Tensor& sums) {
+    if (!from_terms) return groups.mean_of_sums(times_weight(sums));
+    // The terms are scaled, not their sum, which would need a launch of its own.
+    return sum(times_weight(terms) * (1 / static_cast<double>(groups.size())),
+               {groups.position_axis(), groups.channel_axis()}, {.keepdim = true});
+  };
+  const Tensor dx = (times_weight(dy) - mean_of(dy, for_bias) - normed * mean_of(weighted, for_weight)) * rstd;
+  give_summed(step, 1, for_weight.reshape({-1, x.size(1)}), {x.size(1)});
+  give_summed(step, 2, for_bias.reshape({-1, x.size(1)}), {x.size(1)});
+  return groups.joined(dx, x.dtype());
+}
+
+/// For fusion. Its backward takes two reductions in one pass, where the twin's takes three in two.
+Tensor by_formula(const Groups& groups, const Tensor& x, const Tensor& weight, const Tensor& bias, double eps) {
+  Statistics statistics;
+  Tensor y = in_few_passes(x, [&] {
+    const NoGrad no_grad;
+    const Tensor values = groups.split(x);
+    const bool in_one_pass = size_of(x.dtype()) == 2 && Groups::fuses_on_gpu(x) && !groups.fits_registers(x);
+    statistics = (in_one_pass ? statistics_in_one_pass : statistics_in_two_passes)(groups, values, eps);
+    // With rstd as the first factor, fusion asks for it first, and that kernel finds the mean on its way.
+    return affine(groups, statistics.rstd * (values - statistics.mean), weight, bias, x.dtype());
+  });
+  record(
+      "group_norm", {x, weight, bias}, {y}, {x, weight, statistics.mean, statistics.rstd},
+      [groups, eps](Backward& step) {
+        if (step.creates_graph()) {
+          return step.differentiate({step.saved(0), step.saved(1), {}}, [&](const std::vector<Tensor>& in) {
+            return std::vector{twin(groups, in[0], in[1], in[2], eps)};
+          });
+        }
+        step.give(0, in_few_passes(step.grad(), [&] { return backward_formula(step, groups); }));
+      },
+      kAnyOrder);
+  return y;
 }
 
 Tensor normalized_groups(const Tensor& x, std::int64_t groups, const Tensor& weight, const Tensor& bias, double eps,
@@ -49,25 +154,13 @@ Tensor normalized_groups(const Tensor& x, std::int64_t groups, const Tensor& wei
   check_per_channel("weight", weight, x);
   check_per_channel("bias", bias, x);
 
-  const Tensor planes = x.reshape({batch, channels, positions});
-  const bool channels_last = channels > 1 && positions > 1 && planes.strides()[1] == 1;
-  Tensor y;
-  if (channels_last) {
-    y = standardized_channels_last(widened(planes.transpose(1, 2)).unflatten(2, {groups, channels / groups}), eps);
-    y = y.flatten(2);
-  } else {
-    const Tensor rows = widened(planes).reshape({batch, groups, channels / groups * positions});
-    // Beyond this width layer_norm runs its own kernel, for which the widened rows and its result would be stored.
-    constexpr std::int64_t kWidestFused = 8192;
-    const bool composes = naive || (fuses_on_gpu(x) && rows.size(2) > kWidestFused);
-    y = composes ? naive::layer_norm(rows, {}, {}, {.eps = eps}) : layer_norm(rows, {}, {}, {.eps = eps});
-    y = y.reshape(planes.shape());
-  }
-  const auto per_channel = [&](const Tensor& vector) { return widened(channels_last ? vector : vector.unsqueeze(1)); };
-  if (weight.defined()) y = y * per_channel(weight);
-  if (bias.defined()) y = y + per_channel(bias);
-  y = y.to(x.dtype());
-  return (channels_last ? y.transpose(1, 2) : y).reshape(x.shape());
+  const bool channels_last = channels > 1 && positions > 1 && x.reshape({batch, channels, positions}).strides()[1] == 1;
+  const Groups parts{x.shape(), groups, channels_last};
+  if (naive || batch == 0) return twin(parts, x, weight, bias, eps);
+  if (channels_last || Groups::fuses_on_gpu(x) || pays_to_fuse(x)) return by_formula(parts, x, weight, bias, eps);
+  const Tensor values = parts.split(x);
+  return affine(parts, layer_norm(values.flatten(2), {}, {}, {.eps = eps}).reshape(values.shape()), weight, bias,
+                x.dtype());
 }
 
 }  // namespace

@@ -1,8 +1,7 @@
-#include <retape/ops/autocast_policy.hpp>
+#include <algorithm>
+#include <retape/ops/composing.hpp>
 #include <retape/ops/creation.hpp>
-#include <retape/ops/elementwise.hpp>
 #include <retape/ops/indexing.hpp>
-#include <retape/ops/support.hpp>
 
 namespace retape {
 namespace {
@@ -12,17 +11,6 @@ using namespace detail;
 Tensor checked_index(std::string_view name, const Tensor& index, std::string_view indexed_name, const Tensor& indexed) {
   check_same_device(name, index, indexed_name, indexed);
   return checked_indices(name, index);
-}
-
-/// Returns the axis in [0, rank).
-int check_elementwise_index(const Tensor& x, int axis, const Tensor& index) {
-  axis = checked_axis(axis, x.shape());
-  if (index.rank() != x.rank())
-    fail<ShapeError>("index {} must have as many axes as input {}", index.shape(), x.shape());
-  for (int other = 0; other < x.rank(); ++other)
-    if (other != axis && index.size(other) > x.size(other))
-      fail<ShapeError>("index {} is larger than input {} along axis {}", index.shape(), x.shape(), other);
-  return axis;
 }
 
 /// x plus the scattered source, with no history. 16-bit values are summed in f32, since small terms would be lost.
@@ -60,10 +48,14 @@ void give_to_slices(Backward& step, int axis, const Shape& shape) {
   dx.deliver();
 }
 
-/// Column minus row, over x's last two axes.
-Tensor diagonals(const Tensor& x) {
+/// x where column - row is at least, or else at most, `diagonal`, and 0 elsewhere.
+Tensor triangle(const Tensor& x, std::int64_t diagonal, bool upper) {
   if (x.rank() < 2) fail<ShapeError>("input {} must have at least two axes", x.shape());
-  return arange(x.size(-1), {.device = x.device()}) - arange(x.size(-2), {.device = x.device()}).unsqueeze(1);
+  const std::int64_t height = x.size(-2), width = x.size(-1), first = std::clamp(diagonal, -height, width);
+  // The CPU compares floats in vectors, and f32 holds every integer up to 2^24.
+  const IntegerOptions options{!x.device().is_gpu() && height + width < 1 << 24 ? f32 : i64, x.device()};
+  const Tensor columns = arange(width, options), limits = arange(first, first + height, 1, options).unsqueeze(1);
+  return in_few_passes(x, [&] { return where(upper ? columns >= limits : columns <= limits, x, 0); });
 }
 
 }  // namespace
@@ -143,12 +135,12 @@ Tensor one_hot(const Tensor& ids, std::int64_t classes) {
 
 Tensor tril(const Tensor& x, std::int64_t diagonal) {
   const OpScope scope("tril");
-  return where(diagonals(x) <= diagonal, x, 0);
+  return triangle(x, diagonal, false);
 }
 
 Tensor triu(const Tensor& x, std::int64_t diagonal) {
   const OpScope scope("triu");
-  return where(diagonals(x) >= diagonal, x, 0);
+  return triangle(x, diagonal, true);
 }
 
 }  // namespace retape

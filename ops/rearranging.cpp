@@ -9,6 +9,41 @@ namespace retape {
 
 using namespace detail;
 
+namespace {
+
+struct Diagonal {
+  std::int64_t offset;
+  int row_axis, column_axis;
+
+  /// A view with no history.
+  Tensor of(const Tensor& x) const {
+    const std::int64_t rows = x.size(row_axis), columns = x.size(column_axis),
+                       held = std::clamp(offset, -rows, columns);
+    const std::int64_t row = std::max<std::int64_t>(-held, 0), column = std::max<std::int64_t>(held, 0);
+    const std::int64_t row_stride = x.strides()[row_axis], column_stride = x.strides()[column_axis];
+    Shape sizes = x.shape(), steps = x.strides();
+    for (Shape* values : {&sizes, &steps}) {
+      values->erase(std::max(row_axis, column_axis));
+      values->erase(std::min(row_axis, column_axis));
+    }
+    sizes.push_back(std::min(rows - row, columns - column));
+    steps.push_back(row_stride + column_stride);
+    return alias(x, sizes, steps, x.state().offset + (sizes[-1] > 0 ? row * row_stride + column * column_stride : 0));
+  }
+
+  /// Zeros of this shape, with `values` on the diagonal.
+  Tensor filled(const Shape& shape, const Tensor& values) const {
+    Tensor y = raw_full(shape, 0, values.options());
+    raw_copy(of(y), values);
+    record(
+        "diag", {values}, {y}, {},
+        [*this](Backward& step) { step.give(0, step.grad().diagonal(offset, row_axis, column_axis)); }, kAnyOrder);
+    return y;
+  }
+};
+
+}  // namespace
+
 std::vector<Tensor> Tensor::unbind(int axis) const {
   const OpScope scope("unbind");
   if (size(axis) == 0) return {};
@@ -47,32 +82,11 @@ Tensor Tensor::unfold(int axis, std::int64_t size, std::int64_t step) const {
 Tensor Tensor::diagonal(std::int64_t offset, int first_axis, int second_axis) const {
   const OpScope scope("diagonal");
   const Shape pair = checked_axes({first_axis, second_axis}, shape());
-  Shape order;
-  for (int axis = 0; axis < rank(); ++axis)
-    if (axis != pair[0] && axis != pair[1]) order.push_back(axis);
-  for (const std::int64_t axis : pair) order.push_back(axis);
-  const Tensor matrices = permute(order);
-
-  const std::int64_t rows = matrices.size(-2), columns = matrices.size(-1);
-  offset = std::clamp(offset, -rows, columns);
-  const std::int64_t row = std::max<std::int64_t>(-offset, 0), column = std::max<std::int64_t>(offset, 0);
-  Shape sizes = matrices.shape(), steps = matrices.strides();
-  sizes.erase(-1);
-  sizes[-1] = std::min(rows - row, columns - column);
-  const std::int64_t start = sizes[-1] > 0 ? row * steps[-2] + column * steps[-1] : 0;
-  steps[-2] += steps[-1];
-  steps.erase(-1);
-  Tensor y = alias(matrices, sizes, steps, state().offset + start);
+  const Diagonal line{offset, static_cast<int>(pair[0]), static_cast<int>(pair[1])};
+  Tensor y = line.of(*this);
   record(
-      "diagonal", {matrices}, {y}, {},
-      [row, column, from = matrices.shape()](Backward& step) {
-        // In a flattened matrix, a diagonal is a slice whose step is one more than a row.
-        const Tensor& dy = step.grad();
-        const std::int64_t first = row * from[-1] + column, stride = from[-1] + 1;
-        const Tensor flat = zeros(from, dy.options()).flatten(-2);
-        step.give(0, slice_scatter(flat, dy, -1, first, first + dy.size(-1) * stride, stride).reshape(from));
-      },
-      kAnyOrder);
+      "diagonal", {*this}, {y}, {},
+      [line, from = shape()](Backward& step) { step.give(0, line.filled(from, step.grad())); }, kAnyOrder);
   return y;
 }
 
@@ -93,12 +107,21 @@ Tensor adl_barrier::repeat(const Tensor& x, const Shape& counts) {
   Shape shape = x.shape();
   while (shape.rank() < counts.rank()) shape.insert(0, 1);
   Tensor y = x.reshape(shape);
-  // One axis at a time, since doubling every axis at once could exceed the highest rank.
-  for (int axis = shape.rank() - 1; axis >= 0; --axis) {
-    if (counts[axis] == 1) continue;
-    const std::int64_t before = shape.product(0, axis), tile = shape.product(axis, shape.rank());
-    y = y.reshape({before, 1, tile}).expand({before, counts[axis], tile}).contiguous();
-    shape[axis] *= counts[axis];
+  // Each repeated axis needs two axes in the expanded view, so a copy takes as many as the highest rank allows.
+  for (int axis = shape.rank() - 1; axis >= 0;) {
+    Shape tiles, copies;
+    std::int64_t tile = shape.product(axis + 1, shape.rank());
+    for (; axis >= 0 && tiles.rank() + 3 <= kMaxRank; --axis) {
+      tile *= shape[axis];
+      if (counts[axis] == 1) continue;
+      for (Shape* sizes : {&tiles, &copies}) sizes->insert(0, tile);
+      tiles.insert(0, 1);
+      copies.insert(0, counts[axis]);
+      shape[axis] *= counts[axis];
+      tile = 1;
+    }
+    for (Shape* sizes : {&tiles, &copies}) sizes->insert(0, tile * shape.product(0, axis + 1));
+    y = y.reshape(tiles).expand(copies).contiguous();
   }
   y = y.reshape(shape);
   return y.state().storage == x.state().storage ? y.clone() : y;
@@ -125,9 +148,9 @@ Tensor adl_barrier::diag(const Tensor& x, std::int64_t offset) {
   const OpScope scope("diag");
   if (x.rank() == 2) return x.diagonal(offset).clone();
   if (x.rank() != 1) fail<ShapeError>("input {} must be a vector or a matrix", x.shape());
-  const Tensor by_column = offset >= 0 ? pad(x, {offset, 0}) : pad(x, {0, -std::max(offset, -INT64_MAX)});
-  const Tensor columns = arange(by_column.numel(), {.device = x.device()});
-  return where(columns == columns.unsqueeze(1) + offset, by_column, 0);
+  constexpr std::int64_t kFar = std::int64_t{1} << 60;  // beyond any size, and safe to add
+  const std::int64_t size = x.numel() + std::abs(std::clamp(offset, -kFar, kFar));
+  return Diagonal{offset, 0, 1}.filled({size, size}, x);
 }
 
 std::vector<Tensor> adl_barrier::meshgrid(const std::vector<Tensor>& vectors, const MeshgridOptions& options) {

@@ -1,6 +1,3 @@
-// Every op here is built on scatter_add. Sorting the index makes the values for one target a consecutive run. The run
-// is reduced into its last element, and only that is scattered.
-
 #include <algorithm>
 #include <retape/ops/composing.hpp>
 #include <retape/ops/creation.hpp>
@@ -32,57 +29,89 @@ Tensor covered(const Tensor& source, const Tensor& index) {
   return part;
 }
 
+Tensor checked_targets(const Tensor& x, int axis, const Tensor& index) {
+  check_same_device("index", index, "input", x);
+  check_elementwise_index(x, axis, index);
+  return checked_indices("index", index);
+}
+
 /// How many values each element of x receives.
 Tensor arrivals(const Tensor& x, int axis, const Tensor& index) {
   const TensorOptions counts{i32, x.device()};
   return scatter_add(zeros({}, counts).expand(x.shape()), axis, index, ones({}, counts).expand(index.shape()));
 }
 
-/// x with the elements that are `hit` replaced. Of the values sent to each such element, exactly one must be `chosen`.
-Tensor replaced(const Tensor& x, const Tensor& hit, int axis, const Tensor& index, const Tensor& values,
-                const Tensor& chosen) {
-  // Adding -0 changes no number, not even the sign of a zero.
-  return scatter_add(where(hit, -0.0, x), axis, index, where(chosen, values, -0.0));
+/// x with each target replaced by one of the values that are sent to it, with no history.
+Tensor assigned(const Tensor& x, int axis, const Tensor& index, const Tensor& values) {
+  Tensor y = raw_clone(x, x.options());
+  if (index.numel() > 0) primitives(y).scatter({{view(y), view(values, index.shape())}}, view(index), axis);
+  return y;
 }
 
-/// Which elements of a checked index are the last with their target. No sort: the CPU's scatter assigns in order.
-Tensor last_arrivals_on_cpu(const Shape& targets, int axis, const Tensor& index) {
-  const Tensor places = spread_along(arange(index.size(axis)), axis, index.shape()), latest = empty(targets, i64);
-  primitives(index).scatter(view(latest), view(places), view(index), axis);
-  return gather(latest, axis, index) == places;
+/// The index without the other axes along which it is only expanded.
+Tensor compact(Tensor index, int axis) {
+  for (int other = 0; other < index.rank(); ++other)
+    if (other != axis && index.strides()[other] == 0) index = index.slice(other, 0, 1);
+  return index;
 }
 
-/// The elements of a non-empty source, sorted by target along the axis.
-struct Runs {
-  int axis;
-  Shape shape;
-  Tensor targets;  // of size 1 along the axes over which the index is only expanded, so that it is sorted once
-  Tensor values;
+Tensor places_along(int axis, const Tensor& index) {
+  return spread_along(arange(index.size(axis), {.device = index.device()}), axis, index.shape());
+}
 
-  Runs(int along, const Tensor& index, const Tensor& source) : axis(along), shape(index.shape()), targets(index) {
-    for (int other = 0; other < index.rank(); ++other)
-      if (other != axis && index.strides()[other] == 0) targets = targets.slice(other, 0, 1);
-    const TopkResult sorted = sort(targets, {.axis = axis});
-    targets = sorted.values;
-    values = gather(source, axis, sorted.indices.expand(shape));
-  }
+/// For each element of a non-empty index into an axis of this size, the place of the last one with the same target.
+Tensor last_arrivals(std::int64_t size, int axis, const Tensor& index) {
+  const Tensor places = places_along(axis, index);
+  Shape shape = index.shape();
+  shape[axis] = size;
+  const Tensor latest = empty(shape, index.options());  // only the targets are written, and read
+  primitives(index).scatter({{view(latest), view(places)}}, view(index), axis);
+  if (index.device().is_gpu())
+    primitives(index).scatter_with(BinaryOp::max, view(latest), view(places), view(index), axis);
+  return gather(latest, axis, index);
+}
 
-  /// Leaves each run's product, maximum or minimum in its last element: a segmented scan, in log(n) steps.
-  void combine(ScatterReduction reduction) {
-    for (std::int64_t distance = 1; distance < shape[axis]; distance *= 2) {
-      const Tensor same_run = targets == shifted(targets, axis, distance, -1);
-      const Tensor earlier = shifted(values, axis, distance, 0);
-      if (reduction == ScatterReduction::prod) values = values * where(same_run, earlier, 1);
-      else if (reduction == ScatterReduction::amax) values = where(same_run, maximum(values, earlier), values);
-      else values = where(same_run, minimum(values, earlier), values);
-    }
-  }
+/// scatter() for checked arguments. The values have the index's shape, or are one number.
+Tensor put(const Tensor& x, int axis, const Tensor& index, const Tensor& values) {
+  const bool may_collide = values.rank() > 0 && index.numel() > 0 && index.size(axis) > 1;
+  const bool on_gpu = x.device().is_gpu();
+  const Tensor list = compact(index, axis);
+  const Tensor last =
+      may_collide && (on_gpu || needs_grad(values)) ? last_arrivals(x.size(axis), axis, list) : Tensor{};
+  // On a GPU any arrival may win, so all of them bring the last one's value.
+  Tensor y =
+      assigned(x, axis, index, may_collide && on_gpu ? raw_gather(values, axis, last.expand(index.shape())) : values);
+  record(
+      "scatter", {x, values}, {y}, {index, last},
+      [axis](Backward& step) {
+        const Tensor &dy = step.grad(), &targets = step.saved(0), &winners = step.saved(1);
+        if (step.needs(0)) step.give(0, put(dy, axis, targets, zeros({}, dy.options())));
+        if (!step.needs(1)) return;
+        const Tensor taken = gather(dy, axis, targets);
+        step.give(1, winners.defined() ? where(winners == places_along(axis, winners), taken, 0) : taken);
+      },
+      kAnyOrder);
+  return y;
+}
 
-  /// x with the last value of each run in place of the elements that are `hit`.
-  Tensor put_last(const Tensor& x, const Tensor& hit) const {
-    return replaced(x, hit, axis, targets.expand(shape), values, targets != shifted(targets, axis, -1, -1));
-  }
-};
+/// x combined with the values that are sent to each element, with no history.
+Tensor combined(BinaryOp op, const Tensor& x, int axis, const Tensor& index, const Tensor& values, bool include_self) {
+  const Tensor start =
+      op == BinaryOp::mul ? ones({}, x.options()) : values;  // an extreme may as well start from any arrival
+  Tensor y = include_self ? raw_clone(x, x.options()) : assigned(x, axis, index, start);
+  primitives(y).scatter_with(op, view(y), view(values), view(index), axis);
+  return y;
+}
+
+/// The product of the values that are sent to each element, from ops that can be differentiated. Sorting the index
+/// makes each target's values a run, and a segmented scan leaves their product in the run's last element.
+Tensor products_of_arrivals(const Tensor& x, int axis, const Tensor& index, const Tensor& source) {
+  const auto [targets, order] = sort(compact(index, axis), {.axis = axis});
+  Tensor values = gather(source, axis, order.expand(index.shape()));
+  for (std::int64_t distance = 1; distance < index.size(axis); distance *= 2)
+    values = values * where(targets == shifted(targets, axis, distance, -1), shifted(values, axis, distance, 1), 1);
+  return put(ones_like(x), axis, targets.expand(index.shape()), values);
+}
 
 /// x in a dtype to combine in: i32 for u8 and bool, which scatter_add refuses, and f32 for 16-bit floats.
 Tensor addable(const Tensor& x) { return size_of(x.dtype()) == 1 ? x.to(i32) : widened(x); }
@@ -101,22 +130,26 @@ Tensor reduce_arrivals(const Tensor& x, int axis, const Tensor& index, const Ten
                        bool include_self) {
   if (index.numel() == 0 || (reduction == ScatterReduction::sum && include_self))
     return scatter_add(x, axis, index, source);
-  const Tensor count = arrivals(x, axis, index), hit = count > 0;
-  const Tensor x_counts = include_self ? ones({}, hit.options()) : ~hit;
+  const bool differentiates = needs_grad(x) || needs_grad(source);
+  const auto x_counts = [&] { return include_self ? ones({}, {boolean, x.device()}) : arrivals(x, axis, index) == 0; };
   if (reduction == ScatterReduction::sum || reduction == ScatterReduction::mean) {
-    Tensor total = scatter_add(where(x_counts, x, 0), axis, index, source);
+    Tensor total = scatter_add(include_self ? x : put(x, axis, index, zeros({}, x.options())), axis, index, source);
     if (reduction == ScatterReduction::sum) return total;
-    const Tensor terms = (count + x_counts.to(i32)).to(x.dtype());
+    const Tensor count = arrivals(x, axis, index), terms = (include_self ? count + 1 : maximum(count, 1)).to(x.dtype());
     return is_floating(x.dtype()) ? total / terms : floor_divide(total, terms);
   }
+  if (reduction == ScatterReduction::prod) {
+    if (!differentiates && !x.device().is_gpu()) return combined(BinaryOp::mul, x, axis, index, source, include_self);
+    return where(x_counts(), x, 1) * products_of_arrivals(x, axis, index, source);
+  }
+  const BinaryOp op = reduction == ScatterReduction::amax ? BinaryOp::max : BinaryOp::min;
+  const Tensor y = combined(op, x, axis, index, source, include_self);
+  return differentiates ? y + shared_gradient(y, x, x_counts(), axis, index, source) : y;
+}
 
-  const bool multiplies = reduction == ScatterReduction::prod;
-  Runs runs(axis, index, multiplies ? source : source.detach());
-  runs.combine(reduction);
-  if (multiplies) return where(x_counts, x, 1) * runs.put_last(ones_like(x), hit);
-  Tensor y = runs.put_last(x.detach(), hit);
-  if (include_self) y = reduction == ScatterReduction::amax ? maximum(y, x.detach()) : minimum(y, x.detach());
-  return needs_grad(x) || needs_grad(source) ? y + shared_gradient(y, x, x_counts, axis, index, source) : y;
+void check_mask(const Tensor& mask, const Tensor& x, int first_axis) {
+  if (mask.rank() == 0 || !std::equal(mask.shape().begin(), mask.shape().end(), x.shape().begin() + first_axis))
+    fail<ShapeError>("mask {} does not match {} from axis {}", mask.shape(), x.shape(), first_axis);
 }
 
 /// The indices of index_put, with one integer tensor for each axis that they name.
@@ -132,8 +165,7 @@ std::vector<Tensor> integer_indices(const Tensor& x, const std::vector<Tensor>& 
       result.push_back(checked_indices("an index", index));
       continue;
     }
-    if (index.rank() == 0 || !std::equal(index.shape().begin(), index.shape().end(), x.shape().begin() + first))
-      fail<ShapeError>("mask {} does not match {} from axis {}", index.shape(), x.shape(), first);
+    check_mask(index, x, first);
     for (const Tensor& column : nonzero(index).unbind(1)) result.push_back(column);
   }
   return result;
@@ -144,14 +176,11 @@ std::vector<Tensor> integer_indices(const Tensor& x, const std::vector<Tensor>& 
 Tensor adl_barrier::scatter(const Tensor& x, int axis, const Tensor& index, const TensorOrNumber& source) {
   if (autocasting()) return autocast(Cast::promote, scatter, x, axis, index, source);
   const OpScope scope("scatter");
+  const Tensor targets = checked_targets(x, axis, index);
   axis = checked_axis(axis, x.shape());
-  const Tensor targets = checked_indices("index", index), hit = arrivals(x, axis, targets) > 0;
-  if (source.tensor() == nullptr) return where(hit, source.number(), x);
+  if (source.tensor() == nullptr) return put(x, axis, targets, full({}, source.number(), x.options()));
   check_alike("input", x, "source", *source.tensor());
-  const Tensor base = addable(x), values = addable(covered(*source.tensor(), index));
-  if (index.numel() == 0) return scatter_add(base, axis, targets, values).to(x.dtype());
-  if (x.device().is_gpu()) return Runs(axis, targets, values).put_last(base, hit).to(x.dtype());
-  return replaced(base, hit, axis, targets, values, last_arrivals_on_cpu(x.shape(), axis, targets)).to(x.dtype());
+  return put(x, axis, targets, covered(*source.tensor(), index));
 }
 
 Tensor adl_barrier::scatter_reduce(const Tensor& x, int axis, const Tensor& index, const Tensor& source,
@@ -161,7 +190,7 @@ Tensor adl_barrier::scatter_reduce(const Tensor& x, int axis, const Tensor& inde
   check_alike("input", x, "source", source);
   const Tensor base = addable(x), values = addable(covered(source, index));
   axis = checked_axis(axis, x.shape());
-  return reduce_arrivals(base, axis, checked_indices("index", index), values, reduction, options.include_self)
+  return reduce_arrivals(base, axis, checked_targets(x, axis, index), values, reduction, options.include_self)
       .to(x.dtype());
 }
 
@@ -180,6 +209,17 @@ Tensor adl_barrier::index_put(const Tensor& x, const std::vector<Tensor>& indice
                               const IndexPutOptions& options) {
   const OpScope scope("index_put");
   if (indices.empty()) fail<ValueError>("the list of indices is empty");
+  if (const Tensor& mask = indices[0];
+      indices.size() == 1 && mask.dtype() == boolean && values.rank() <= x.rank() - mask.rank()) {
+    // All the chosen places get the same values, so their positions are not needed.
+    check_mask(mask, x, 0);
+    check_broadcasts_to("values", values, Shape(std::span(x.shape().begin() + mask.rank(), x.shape().end())));
+    Shape shape = mask.shape();
+    while (shape.rank() < x.rank()) shape.push_back(1);
+    return in_few_passes(x, [&] {
+      return where(mask.reshape(shape), options.accumulate ? (addable(x) + addable(values)).to(x.dtype()) : values, x);
+    });
+  }
   // The indexed axes are flattened into rows. Gathering from an arange checks each index against its own axis.
   Tensor rows = zeros({}, {i64, x.device()});
   int named = 0;

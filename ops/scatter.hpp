@@ -30,7 +30,8 @@ struct IndexPutOptions {
   bool accumulate = false;  // add the values instead of replacing
 };
 /// PyTorch's `x[i, j] = values`. The indices broadcast against each other, name x's first axes, and count from the back
-/// if negative. A bool mask stands for its nonzero(), so it reads back and cannot be captured.
+/// if negative. A bool mask stands for its nonzero(), which reads back and cannot be captured, unless it is the only
+/// index and all its places get the same values.
 Tensor index_put(const Tensor& x, const std::vector<Tensor>& indices, const Tensor& values,
                  const IndexPutOptions& options = {});
 

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <bit>
 #include <retape/ops/composing.hpp>
 #include <retape/ops/creation.hpp>
 #include <retape/ops/indexing.hpp>
@@ -46,16 +45,13 @@ Tensor adl_barrier::searchsorted(const Tensor& sorted, const Tensor& values, con
                              !std::equal(sorted.shape().begin(), sorted.shape().end() - 1, values.shape().begin())))
     fail<ShapeError>("the sorted tensor {} must be a vector, or match values {} but for the last axis", sorted.shape(),
                      values.shape());
-  const Tensor table = sorted.detach(), wanted = sorted.rank() == 1 ? values.flatten() : values;
-  const Tensor goes_last = isnan(wanted);
-  const std::int64_t length = sorted.size(-1);
-  // A binary search for all values at once, which settles one bit of each result in each step.
-  Tensor place = zeros(wanted.shape(), {i64, values.device()});
-  for (auto bit = std::bit_floor(static_cast<std::uint64_t>(length)); bit > 0; bit /= 2) {
-    const Tensor further = minimum(place + bit, length), passed = gather(table, -1, further - 1);
-    place = where((options.right ? passed <= wanted : passed < wanted) | goes_last, further, place);
-  }
-  return place.reshape(values.shape());
+  Tensor places = empty(values.shape(), {i64, values.device()});
+  if (places.numel() == 0) return places;
+  const std::int64_t rows = sorted.shape().product(0, sorted.rank() - 1);
+  const Shape lines{rows, values.numel() / rows};
+  primitives(places).search(view_as(places, lines), view_as(raw_contiguous(sorted), {rows, sorted.size(-1)}),
+                            view_as(raw_contiguous(values), lines), options.right);
+  return places;
 }
 
 Tensor adl_barrier::bincount(const Tensor& x, const BincountOptions& options) {

@@ -1,10 +1,9 @@
 #include <algorithm>
 #include <retape/core/memory_order.hpp>
-#include <retape/ops/autocast_policy.hpp>
+#include <retape/ops/composing.hpp>
 #include <retape/ops/creation.hpp>
 #include <retape/ops/indexing.hpp>
 #include <retape/ops/shaping.hpp>
-#include <retape/ops/support.hpp>
 
 namespace retape {
 namespace {
@@ -18,14 +17,18 @@ int padded_axes(const Tensor& x, const std::vector<std::int64_t>& padding) {
   return pairs;
 }
 
-/// What goes before, or after, x along an axis.
-Tensor border(const Tensor& x, int axis, std::int64_t count, bool is_before, PadMode mode) {
+void check_border(const Tensor& x, int axis, std::int64_t count, PadMode mode) {
   const std::int64_t size = x.size(axis);
   const std::int64_t most =
       mode == PadMode::reflect ? size - 1 : (mode == PadMode::circular || size == 0 ? size : count);
-  if (count > most)
+  if (count > 0 && count > most)
     fail<ShapeError>("axis {} of {} can give at most {} elements of padding in this mode, not {}", axis, x.shape(),
                      std::max<std::int64_t>(most, 0), count);
+}
+
+/// What goes before, or after, x along an axis.
+Tensor border(const Tensor& x, int axis, std::int64_t count, bool is_before, PadMode mode) {
+  const std::int64_t size = x.size(axis);
   if (mode == PadMode::circular) return is_before ? x.slice(axis, size - count, size) : x.slice(axis, 0, count);
   if (mode == PadMode::reflect) {
     const Tensor strip = is_before ? x.slice(axis, 1, count + 1) : x.slice(axis, size - 1 - count, size - 1);
@@ -34,6 +37,45 @@ Tensor border(const Tensor& x, int axis, std::int64_t count, bool is_before, Pad
   Shape shape = x.shape();
   shape[axis] = count;
   return (is_before ? x.slice(axis, 0, 1) : x.slice(axis, size - 1, size)).expand(shape);
+}
+
+/// Pads one axis after another. It copies whole runs, and so suits the CPU unless those are short.
+Tensor with_borders(const Tensor& x, const std::vector<std::int64_t>& padding, PadMode mode) {
+  Tensor y = x;
+  for (int axis = -padded_axes(x, padding); axis < 0; ++axis) {
+    const std::int64_t before = padding[-2 * axis - 2], after = padding[-2 * axis - 1];
+    std::vector<Tensor> parts{y};
+    if (before > 0) parts.insert(parts.begin(), border(y, axis, before, true, mode));
+    if (after > 0) parts.push_back(border(y, axis, after, false, mode));
+    if (parts.size() > 1) y = cat(parts, axis);
+  }
+  return y;
+}
+
+/// One gather along all the axes from `first` on, in which lists[i] holds the indices along axis first + i.
+Tensor remapped(const Tensor& x, int first, const std::vector<Tensor>& lists) {
+  Shape shape = x.shape();
+  Tensor index;
+  for (int axis = first; const Tensor& list : lists) {
+    index = index.defined() ? (index * x.size(axis)).unsqueeze(-1) + list : list;
+    shape[axis++] = list.numel();
+  }
+  return index_select(x.flatten(first, first + static_cast<int>(lists.size()) - 1), first, index.flatten())
+      .reshape(shape);
+}
+
+/// Pads in one gather.
+Tensor gathered_with_borders(const Tensor& x, const std::vector<std::int64_t>& padding, PadMode mode) {
+  std::vector<Tensor> lists;
+  for (int axis = -padded_axes(x, padding); axis < 0; ++axis) {
+    const std::int64_t size = x.size(axis), last = size - 1;
+    const Tensor places = arange(-std::max<std::int64_t>(padding[-2 * axis - 2], 0),
+                                 size + std::max<std::int64_t>(padding[-2 * axis - 1], 0), 1, {.device = x.device()});
+    if (mode == PadMode::circular) lists.push_back(remainder(places, size));
+    else if (mode == PadMode::replicate) lists.push_back(clamp(places, 0, last));
+    else lists.push_back(maximum(minimum(places, 2 * last - places), -places));
+  }
+  return remapped(x, x.rank() - static_cast<int>(lists.size()), lists);
 }
 
 }  // namespace
@@ -111,14 +153,17 @@ Tensor pad(const Tensor& x, const std::vector<std::int64_t>& padding, Scalar val
 Tensor pad(const Tensor& x, const std::vector<std::int64_t>& padding, PadMode mode) {
   if (mode == PadMode::constant) return pad(x, padding, Scalar(0));
   const OpScope scope("pad");
-  Tensor y = x;
-  for (int axis = -padded_axes(x, padding); axis < 0; ++axis) {
-    const std::int64_t before = padding[-2 * axis - 2], after = padding[-2 * axis - 1];
-    std::vector<Tensor> parts{y};
-    if (before > 0) parts.insert(parts.begin(), border(y, axis, before, true, mode));
-    if (after > 0) parts.push_back(border(y, axis, after, false, mode));
-    if (parts.size() > 1) y = cat(parts, axis);
+  const int pairs = padded_axes(x, padding);
+  for (int i = 0; i < 2 * pairs; ++i) check_border(x, -1 - i / 2, padding[i], mode);
+  constexpr std::int64_t kShortRun = 32, kLargestIndex = 1 << 24;
+  // Under fusion, a GPU gathers all the axes at once. The CPU gathers only a short last axis, whose index is short too.
+  std::vector<std::int64_t> gathered, copied = padding;
+  if (pairs > 0 && x.numel() > 0 && !is_channels_last(x) && std::ranges::max(padding) < kLargestIndex) {
+    if (x.device().is_gpu() && fuses_reductions(x.device())) gathered = padding;
+    if (!x.device().is_gpu() && x.size(-1) < kShortRun) gathered = {padding[0], padding[1]};
   }
+  std::fill_n(copied.begin(), gathered.size(), 0);
+  const Tensor y = with_borders(gathered.empty() ? x : gathered_with_borders(x, gathered, mode), copied, mode);
   std::vector<std::int64_t> crops = padding;
   for (std::int64_t& amount : crops) amount = std::min<std::int64_t>(amount, 0);
   return y.is(x) || std::ranges::min(crops) < 0 ? pad(y, crops, Scalar(0)) : y;
@@ -127,9 +172,19 @@ Tensor pad(const Tensor& x, const std::vector<std::int64_t>& padding, PadMode mo
 Tensor flip(const Tensor& x, const Shape& axes) {
   const OpScope scope("flip");
   Tensor y = axes.rank() == 0 ? raw_clone(x, x.options()) : alias(x);
-  for (const std::int64_t checked : checked_axes(axes, x.shape())) {
-    const auto axis = static_cast<int>(checked);
-    y = index_select(y, axis, arange(x.size(axis) - 1, -1, -1, {.device = x.device()}));
+  const Shape flipped = checked_axes(axes, x.shape());
+  const auto backwards = [&](int axis) { return arange(x.size(axis) - 1, -1, -1, {.device = x.device()}); };
+  if (flipped.rank() > 1 && x.is_contiguous() && x.device().is_gpu() && fusing(x.device())) {
+    // A fused kernel computes its indices, so one gather can flip all the axes.
+    const auto [first, last] = std::ranges::minmax(flipped);
+    std::vector<Tensor> lists;
+    for (auto axis = static_cast<int>(first); axis <= last; ++axis)
+      lists.push_back(std::ranges::count(flipped, axis) > 0 ? backwards(axis)
+                                                            : arange(x.size(axis), {.device = x.device()}));
+    y = remapped(y, static_cast<int>(first), lists);
+  } else {
+    for (const std::int64_t axis : flipped)
+      y = index_select(y, static_cast<int>(axis), backwards(static_cast<int>(axis)));
   }
   // index_select's own backward would have to allow for repeated indices.
   record("flip", {x}, {y}, {}, [axes](Backward& step) { step.give(0, flip(step.grad(), axes)); }, kAnyOrder);

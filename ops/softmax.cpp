@@ -1,5 +1,4 @@
-#include <retape/ops/autocast_policy.hpp>
-#include <retape/ops/elementwise.hpp>
+#include <retape/ops/composing.hpp>
 #include <retape/ops/reductions.hpp>
 #include <retape/ops/row_support.hpp>
 #include <retape/ops/softmax.hpp>
@@ -13,14 +12,39 @@ using detail::Cast;
 using detail::kAnyOrder;
 using detail::Rows;
 
-Tensor composed_backward(const Tensor& upstream, const Tensor& output, bool log) {
+Tensor composed_backward(const Tensor& upstream, const Tensor& output, bool log, int axis = -1) {
   const Tensor dy = detail::widened(upstream), y = detail::widened(output);
-  const Tensor dx = log ? dy - exp(y) * sum(dy, -1, {.keepdim = true}) : y * (dy - sum(dy * y, -1, {.keepdim = true}));
+  const Tensor dx =
+      log ? dy - exp(y) * sum(dy, axis, {.keepdim = true}) : y * (dy - sum(dy * y, axis, {.keepdim = true}));
   return dx.to(output.dtype());
+}
+
+/// On the CPU, vectors along the later axes beat transposing a short axis into rows of less than a vector or two.
+bool has_short_outer_axis(const Tensor& x, int axis) {
+  constexpr std::int64_t kShort = 64, kFullVectors = 16;
+  return !x.device().is_gpu() && x.is_contiguous() && x.size(axis) < kShort && x.size(axis) > 0 &&
+         x.shape().product(detail::checked_axis(axis, x.shape()) + 1, x.rank()) >= kFullVectors;
+}
+
+Tensor softmax_across_rows(const Tensor& x, int axis, bool log) {
+  detail::context().kernel = "softmax-columns";
+  Tensor y = detail::in_few_passes(x, [&] {
+    const Tensor values = detail::alias(x);
+    return log ? naive::log_softmax(values, axis) : naive::softmax(values, axis);
+  });
+  record(
+      log ? "log_softmax" : "softmax", {x}, {y}, {y},
+      [axis, log](Backward& step) {
+        step.give(0, detail::in_few_passes(step.grad(),
+                                           [&] { return composed_backward(step.grad(), step.saved(0), log, axis); }));
+      },
+      kAnyOrder);
+  return y;
 }
 
 Tensor fused_softmax(const Tensor& x, int axis, bool log) {
   detail::check_rows("input", x);
+  if (has_short_outer_axis(x, axis)) return softmax_across_rows(x, axis, log);
   if (detail::checked_axis(axis, x.shape()) != x.rank() - 1)
     return fused_softmax(x.transpose(axis, -1), -1, log).transpose(axis, -1);
 

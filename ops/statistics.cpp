@@ -11,7 +11,7 @@ namespace {
 
 using namespace detail;
 
-// Products are trees of multiplications: they take log(n) launches, and no gradient divides by an element.
+// No gradient of a product divides by an element, so zeros need no special case.
 
 DType product_dtype(const Tensor& x) { return is_floating(x.dtype()) ? x.dtype() : i64; }
 
@@ -21,13 +21,62 @@ std::vector<Tensor> pairs_of(const Tensor& rows) {
   return whole.unflatten(1, {whole.size(1) / 2, 2}).unbind(2);
 }
 
-/// A recursive scan: scanning the products of pairs gives the odd columns, and one more factor gives the even columns.
+/// A recursive scan in log(n) steps, which can be differentiated to any order: scanning the products of pairs gives the
+/// odd columns, and one more factor gives the even columns.
 Tensor running_products(const Tensor& rows) {
   if (rows.size(1) <= 1) return rows.clone();
   const std::vector<Tensor> pair = pairs_of(rows);
   const Tensor odd = running_products(pair[0] * pair[1]);
   const Tensor even = pair[0] * pad(odd, {1, -1}, 1);
   return stack({even, odd}, 2).flatten(1).slice(1, 0, rows.size(1));
+}
+
+Tensor running_products(const Tensor& x, int axis) {
+  const Tensor lines = x.transpose(axis, -1);
+  const Tensor rows = running_products(lines.reshape({lines.shape().product(0, x.rank() - 1), x.size(axis)}));
+  return rows.reshape(lines.shape()).transpose(axis, -1).contiguous();
+}
+
+/// Primitives::recur along an axis, with no history. Undefined if the device has no kernel for it.
+Tensor recurrence(const Tensor& factors, const Tensor& terms, int axis, bool reverse) {
+  if (factors.device().is_gpu() || factors.numel() == 0) return {};
+  const Shape& shape = factors.shape();
+  const Shape lines{shape.product(0, axis), shape[axis], shape.product(axis + 1, shape.rank())};
+  Tensor y = empty(shape, factors.options());
+  primitives(y).recur(view_as(y, lines), view_as(raw_contiguous(factors), lines), view_as(raw_contiguous(terms), lines),
+                      reverse);
+  return y;
+}
+
+/// x moved by one place along an axis, towards its end or its start, with a 1 in the place that is freed.
+Tensor shifted(const Tensor& x, int axis, bool to_end) {
+  std::vector<std::int64_t> padding(2 * static_cast<std::size_t>(x.rank() - 1 - axis), 0);
+  padding.insert(padding.end(), {to_end ? 1 : -1, to_end ? -1 : 1});
+  return pad(x, padding, 1);
+}
+
+/// For x in f32, f64 or i64, and an axis in [0, rank).
+Tensor cumulative_product(const Tensor& x, int axis) {
+  Tensor y = recurrence(x, {}, axis, false);
+  if (!y.defined()) return running_products(x, axis);
+  record(
+      "cumprod", {x}, {y}, {x, y},
+      [axis](Backward& step) {
+        const auto twin = [axis](const std::vector<Tensor>& in) { return std::vector{running_products(in[0], axis)}; };
+        if (step.creates_graph()) return step.differentiate({step.saved(0)}, twin);
+        // Element i multiplies all that came before it, and reaches each later result through the elements in between.
+        const Tensor later = recurrence(shifted(step.saved(0), axis, false), step.grad(), axis, true);
+        step.give(0, shifted(step.saved(1), axis, true) * later);
+      },
+      kAnyOrder);
+  return y;
+}
+
+/// For each element of [rows, n], the product of the others in its row.
+Tensor products_of_others(const Tensor& rows) {
+  const Tensor before = shifted(cumulative_product(rows, 1), 1, true);
+  const Tensor after = needs_grad(rows) ? Tensor{} : recurrence(rows, {}, 1, true);
+  return before * shifted(after.defined() ? after : flip(cumulative_product(flip(rows, {1}), 1), {1}), 1, false);
 }
 
 }  // namespace
@@ -42,27 +91,32 @@ Tensor adl_barrier::prod(const Tensor& x, const Axes& axes, const ReduceOptions&
   const OpScope scope("prod");
   if (x.numel() == 0) return sum(x, axes, options) + 1;
   const Shape chosen = axes.list ? checked_axes(*axes.list, x.shape()) : Shape{};
-  Shape order, result;
-  int kept = 0;
-  for (int axis = 0; axis < x.rank(); ++axis) {
+  Shape order, result, kept = x.shape();
+  for (int axis = 0, kept_axes = 0; axis < x.rank(); ++axis) {
     const bool reduced = !axes.list || std::ranges::count(chosen, axis) > 0;
-    order.insert(reduced ? axis : kept++, axis);
-    if (!reduced || options.keepdim) result.push_back(reduced ? 1 : x.size(axis));
+    order.insert(reduced ? axis : kept_axes++, axis);
+    if (reduced) kept[axis] = 1;
+    if (!reduced || options.keepdim) result.push_back(kept[axis]);
   }
-  Tensor rows = widened(x.to(product_dtype(x))).permute(order).reshape({result.numel(), -1});
-  do {
-    const std::vector<Tensor> pair = pairs_of(rows);
-    rows = pair[0] * pair[1];
-  } while (rows.size(1) > 1);
-  return rows.reshape(result).to(product_dtype(x));
+  const Tensor wide = widened(x.to(product_dtype(x)));
+  Tensor y = alias(raw_reduce(ReduceOp::prod, wide, kept, wide.dtype()), result, contiguous_strides(result), 0);
+  record(
+      "prod", {wide}, {y}, {wide},
+      [order](Backward& step) {
+        const Tensor ordered = step.saved(0).permute(order), dy = step.grad().reshape({step.grad().numel(), 1});
+        Shape inverse = order;
+        for (int axis = 0; axis < order.rank(); ++axis) inverse[static_cast<int>(order[axis])] = axis;
+        step.give(
+            0, (products_of_others(ordered.reshape({dy.numel(), -1})) * dy).reshape(ordered.shape()).permute(inverse));
+      },
+      kAnyOrder);
+  return y.to(product_dtype(x));
 }
 
 Tensor adl_barrier::cumprod(const Tensor& x, int axis) {
   if (autocasting()) return autocast(Cast::wide, cumprod, x, axis);
   const OpScope scope("cumprod");
-  const Tensor lines = widened(x.to(product_dtype(x))).transpose(axis, -1);
-  const Tensor rows = running_products(lines.reshape({lines.shape().product(0, x.rank() - 1), x.size(axis)}));
-  return rows.reshape(lines.shape()).transpose(axis, -1).to(product_dtype(x)).contiguous();
+  return cumulative_product(widened(x.to(product_dtype(x))), checked_axis(axis, x.shape())).to(product_dtype(x));
 }
 
 TopkResult adl_barrier::sort(const Tensor& x, const SortOptions& options) {
@@ -90,7 +144,8 @@ TopkResult adl_barrier::median(const Tensor& x, int axis, const ReduceOptions& o
   const std::int64_t half = (x.size(axis) + 1) / 2;
   Tensor index = topk(values, half, {.axis = axis, .largest = false}).indices.slice(axis, half - 1, half);
   // argmax finds the first NaN.
-  index = where(any(isnan(values), axis, {.keepdim = true}), argmax(values, axis, {.keepdim = true}), index);
+  const Tensor largest = argmax(values, axis, {.keepdim = true});
+  index = where(isnan(gather(values, axis, largest)), largest, index);
   const Tensor middle = gather(x, axis, index);
   return options.keepdim ? TopkResult{middle, index} : TopkResult{middle.squeeze(axis), index.squeeze(axis)};
 }

@@ -36,6 +36,16 @@ Tensor checked_indices(std::string_view name, const Tensor& indices) {
   return indices.to(i64);
 }
 
+int check_elementwise_index(const Tensor& x, int axis, const Tensor& index) {
+  axis = checked_axis(axis, x.shape());
+  if (index.rank() != x.rank())
+    fail<ShapeError>("index {} must have as many axes as input {}", index.shape(), x.shape());
+  for (int other = 0; other < x.rank(); ++other)
+    if (other != axis && index.size(other) > x.size(other))
+      fail<ShapeError>("index {} is larger than input {} along axis {}", index.shape(), x.shape(), other);
+  return axis;
+}
+
 void check_broadcasts_to(std::string_view name, const Tensor& x, const Shape& shape) {
   bool fits = x.rank() <= shape.rank();
   for (int axis = -x.rank(); fits && axis < 0; ++axis) fits = x.shape()[axis] == shape[axis] || x.shape()[axis] == 1;

@@ -23,6 +23,8 @@ void check_in_range(Scalar number, DType dtype);
 Scalar held_number(Scalar number, DType dtype);
 /// Takes i64 or i32, and gives the i64 that kernels read.
 Tensor checked_indices(std::string_view name, const Tensor& indices);
+/// For gather and scatter. Returns the axis in [0, rank).
+int check_elementwise_index(const Tensor& x, int axis, const Tensor& index);
 /// Throws unless x's shape broadcasts to `shape`.
 void check_broadcasts_to(std::string_view name, const Tensor& x, const Shape& shape);
 /// Maps axes into [0, rank), and throws on one that is repeated.

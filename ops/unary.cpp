@@ -71,7 +71,13 @@ Tensor dropped(const Tensor& x, RandomKey key, double p) {
 }
 
 Tensor rounding_op(std::string_view name, UnaryOp op, const Tensor& x) {
-  return is_floating(x.dtype()) ? unary_op(name, op, x) : x.clone();
+  if (!is_floating(x.dtype())) return x.clone();
+  const OpScope scope(name);
+  Tensor y = raw_unary(op, x);
+  record(
+      name, {x}, {y}, {}, [](Backward& step) { step.give(0, raw_full(step.grad().shape(), 0, step.grad().options())); },
+      kAnyOrder);
+  return y;
 }
 
 }  // namespace

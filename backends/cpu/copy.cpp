@@ -21,7 +21,9 @@ void copy_rows(const TileView& out, const TileView& in, std::int64_t columns, st
     if (stride == 1) {
       std::memmove(to, from, columns * sizeof(T));
     } else if (stride == 0) {
-      std::fill_n(to, columns, T(*from));
+      const T value = *from;
+#pragma omp simd
+      for (std::int64_t i = 0; i < columns; ++i) to[i] = value;
     } else {
 #pragma GCC unroll 4
       for (std::int64_t i = 0; i < columns; ++i) to[i] = from[i * stride];
@@ -53,6 +55,32 @@ void transpose(const View& out, const View& in, const Layout<2>& layout, std::in
   });
 }
 
+/// For a layout whose innermost axes are all tiny, as in a pixel shuffle. A table holds the offsets within one cell,
+/// which is those axes together. False, with nothing done, for other layouts.
+bool copy_cells(const View& out, const View& in, const Layout<2>& layout) {
+  constexpr std::int64_t kLargestCell = 256;
+  if (out.dtype != in.dtype || layout.rank < 3 || std::max(layout.sizes[0], layout.sizes[1]) >= kShortRun) return false;
+  int axes = 0;
+  std::int64_t cell = 1;
+  while (axes + 1 < layout.rank && cell * layout.sizes[axes] <= kLargestCell) cell *= layout.sizes[axes++];
+  std::array<Layout<2>::Offsets, kLargestCell> table;
+  for (std::int64_t i = 0; i < cell; ++i) table[i] = layout.offsets(i);
+  Layout<2> cells{layout.rank - axes};
+  std::copy(layout.sizes.begin() + axes, layout.sizes.end(), cells.sizes.begin());
+  std::copy(layout.strides.begin() + axes, layout.strides.end(), cells.strides.begin());
+  parallel_for(out.shape.numel() / cell, grain_for(cell), [&](std::int64_t begin, std::int64_t end) {
+    with_type(out.dtype, [&]<class T>(T) {
+      for_each_run(cells, begin, end, end, [&](const auto& offsets, std::int64_t count) {
+        T* to = out.as<T>() + offsets[0];
+        const T* from = in.as<T>() + offsets[1];
+        for (; count > 0; --count, to += cells.strides[0][0], from += cells.strides[0][1])
+          for (std::int64_t i = 0; i < cell; ++i) to[table[i][0]] = from[table[i][1]];
+      });
+    });
+  });
+  return true;
+}
+
 }  // namespace
 
 void convert_tile(const TileView& out, const TileView& in, std::int64_t columns, std::int64_t rows) {
@@ -71,6 +99,7 @@ void convert_tile(const TileView& out, const TileView& in, std::int64_t columns,
 void CpuPrimitives::copy(const View& out, const View& in) {
   auto layout = coalesce(out, in);
   const std::int64_t elements = out.shape.numel();
+  if (elements > 0 && copy_cells(out, in, layout)) return;
   int densest = 0;  // the axis along which the input lies closest together
   for (int axis = 1; axis < layout.rank; ++axis)
     if (layout.strides[axis][1] > 0 && layout.strides[axis][1] < layout.strides[densest][1]) densest = axis;
@@ -84,6 +113,17 @@ void CpuPrimitives::copy(const View& out, const View& in) {
     for_each_tile(layout, begin, end, most, [&](const auto& offsets, std::int64_t columns, std::int64_t rows) {
       convert_tile(tile_at(out, layout, offsets, 0), tile_at(in, layout, offsets, 1), columns, rows);
     });
+  });
+}
+
+void CpuPrimitives::copy_each(const View& out, std::int64_t step, const View& in, std::span<void* const> sources) {
+  parallel_for(std::ssize(sources), grain_for(out.shape.numel()), [&](std::int64_t begin, std::int64_t end) {
+    View to = out, from = in;
+    for (std::int64_t i = begin; i < end; ++i) {
+      to.data = element(out, i * step);
+      from.data = sources[i];
+      copy(to, from);
+    }
   });
 }
 

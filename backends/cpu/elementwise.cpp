@@ -1,9 +1,12 @@
 #include <functional>
 #include <retape/backends/cpu/backend.hpp>
 #include <retape/backends/cpu/elements.hpp>
+#include <retape/backends/cpu/fused/strips.hpp>
 #include <retape/backends/cpu/primitives.hpp>
 #include <retape/backends/cpu/spans.hpp>
 #include <retape/core/formulas/distributions.hpp>
+#include <tuple>
+#include <utility>
 
 namespace retape::detail::cpu {
 namespace {
@@ -22,6 +25,7 @@ void map(const View& out, DType result_dtype, const std::array<Argument, N>& arg
     std::array<Block, N> blocks;
     std::array<const void*, N> spans{};
     Block result;
+    std::array<std::tuple<void*, std::int64_t, std::int64_t>, N> held{};  // what each block holds: start, columns, rows
     for (std::size_t i = 0; i < N; ++i) {
       if (arguments[i].operand.view) continue;
       fill_run(blocks[i].data(), arguments[i].dtype, 1, arguments[i].operand.number,
@@ -36,7 +40,10 @@ void map(const View& out, DType result_dtype, const std::array<Argument, N>& arg
         if (!arguments[i].operand.view) continue;
         const TileView in = tile_at(arguments[i].operand.view, layout, offsets, i + 1);
         spans[i] = is_span(in, arguments[i].dtype) ? in.data : blocks[i].data();
-        if (spans[i] != in.data) convert_tile({blocks[i].data(), arguments[i].dtype, 1, columns}, in, columns, rows);
+        // A broadcast operand often gives the same tile again.
+        const std::tuple tile{in.data, columns, rows};
+        if (spans[i] != in.data && std::exchange(held[i], tile) != tile)
+          convert_tile({blocks[i].data(), arguments[i].dtype, 1, columns}, in, columns, rows);
       }
       const TileView destination = tile_at(out, layout, offsets, 0);
       const bool direct = is_span(destination, result_dtype);
@@ -50,6 +57,30 @@ void map(SpanKernel kernel, const View& out, const Operand& a, const Operand& b)
   const DType dtype = compute_dtype(out.dtype);
   map<2>(out, dtype, {{{a, dtype}, {b, dtype}}},
          [&](void* result, const auto& spans, std::int64_t count) { kernel(result, spans[0], spans[1], count); });
+}
+
+/// A column times a row. Nothing is read from memory, so copying the operands into blocks would double the time.
+bool multiply_outer(const View& out, const View& a, const View& b) {
+  constexpr std::int64_t kShortRow = 16;
+  if (out.dtype != f32 || !a || !b) return false;
+  const auto layout = coalesce(out, a, b);
+  const auto [along, down] = std::pair(layout.strides[0], layout.strides[1]);
+  const int column = along[1] == 0 ? 1 : 2, row = 3 - column;
+  if (layout.rank < 2 || layout.sizes[0] < kShortRow || along[0] != 1 || along[column] != 0 || along[row] != 1 ||
+      down[row] != 0)
+    return false;
+  parallel_for(out.shape.numel(), kGrain, [&](std::int64_t begin, std::int64_t end) {
+    for_each_tile(layout, begin, end, end, [&](const auto& offsets, std::int64_t columns, std::int64_t rows) {
+      const auto op = [&](StripOp::Code code, int which) {
+        const View& x = *std::array{&out, &a, &b}[which];
+        return StripOp{code, nullptr, static_cast<std::byte*>(element(x, offsets[which])), down[which] * 4,
+                       along[which] * 4};
+      };
+      using enum StripOp::Code;
+      run_strips(std::array{op(load, row), op(mul_scalar, column), op(store, 0)}, {}, {rows, columns});
+    });
+  });
+  return true;
 }
 
 /// Masks stay bytes, where other integers are widened to 64 bits.
@@ -119,6 +150,7 @@ void CpuPrimitives::binary(BinaryOp op, const View& out, const Operand& a, const
     if (op == BinaryOp::min) return map_masks(out, a, b, std::bit_and<std::uint8_t>());
     if (op == BinaryOp::max) return map_masks(out, a, b, std::bit_or<std::uint8_t>());
   }
+  if (op == BinaryOp::mul && multiply_outer(out, a.view, b.view)) return;
   map(binary_kernel(op, compute_dtype(out.dtype)), out, a, b);
 }
 
@@ -126,13 +158,7 @@ void CpuPrimitives::compare(CompareOp op, const View& out, const View& a, const 
   if (op == CompareOp::eq && a.dtype == boolean && is_mask(b)) return map_masks(out, {a}, b, std::equal_to<>());
   const DType dtype = compute_dtype(a.dtype);
   map<2>(out, boolean, {{{{a}, dtype}, {b, dtype}}}, [&](void* result, const auto& spans, std::int64_t count) {
-    with_compute_type(dtype, [&]<class T>(T) {
-      const auto *x = static_cast<const T*>(spans[0]), *y = static_cast<const T*>(spans[1]);
-      with_op(op, [=](auto k) {
-#pragma omp simd
-        for (std::int64_t i = 0; i < count; ++i) static_cast<bool*>(result)[i] = detail::compare(k(), x[i], y[i]);
-      });
-    });
+    compare_run(op, static_cast<bool*>(result), spans[0], spans[1], dtype, count);
   });
 }
 
@@ -140,25 +166,19 @@ void CpuPrimitives::where(const View& out, const View& condition, const Operand&
   const DType dtype = compute_dtype(out.dtype);
   map<3>(out, dtype, {{{{condition}, boolean}, {a, dtype}, {b, dtype}}},
          [&](void* result, const auto& spans, std::int64_t count) {
-           with_compute_type(dtype, [&]<class T>(T) {
-             const auto* chosen = static_cast<const std::uint8_t*>(spans[0]);
-             const auto *x = static_cast<const T*>(spans[1]), *y = static_cast<const T*>(spans[2]);
-#pragma omp simd
-             for (std::int64_t i = 0; i < count; ++i) {
-               const T first = x[i], second = y[i];
-               static_cast<T*>(result)[i] = chosen[i] != 0 ? first : second;
-             }
-           });
+           choose_run(result, spans[0], spans[1], spans[2], dtype, count);
          });
 }
 
 void CpuPrimitives::arange(const View& out, Scalar start, Scalar step) {
   const auto in_type = [&]<class T>(T) {
     generate<T>(out, [&](T* values, std::int64_t first, std::int64_t count) {
-      for (std::int64_t i = 0; i < count; ++i) {
-        const T distance = detail::binary<BinaryOp::mul>(static_cast<T>(first + i), step.as<T>());
-        values[i] = detail::binary<BinaryOp::add>(start.as<T>(), distance);
-      }
+      const T origin = start.as<T>(), spacing = step.as<T>(), before = static_cast<T>(first);
+      const auto size = static_cast<int>(count);
+#pragma omp simd
+      for (int i = 0; i < size; ++i)
+        values[i] =
+            detail::binary<BinaryOp::add>(origin, detail::binary<BinaryOp::mul>(before + static_cast<T>(i), spacing));
     });
   };
   if (is_floating(out.dtype)) in_type(double{});

@@ -77,6 +77,32 @@ void stream_columns(const View& c, const View& a, const View& b, std::int64_t be
   else in_type(BFloat16{});
 }
 
+/// c = a b (+ c) for a product so small that a library call would cost more than its arithmetic. b has contiguous rows.
+void multiply_tiny(const View& c, const View& a, const View& b, bool accumulate) {
+  constexpr int kRows = 6;
+  const std::int64_t m = c.shape[1], n = c.shape[2], k = a.shape[2], a_step = a.strides[2], b_step = b.strides[1];
+  for (std::int64_t i = 0; i < m; i += kRows) {
+    std::array<const float*, kRows> rows{};
+    for (int r = 0; r < kRows; ++r) rows[r] = a.as<float>() + std::min(i + r, m - 1) * a.strides[1];
+    for (std::int64_t j = 0; j < n; j += kLanes<float>) {
+      Vec<float> totals[kRows];
+#pragma GCC unroll 8
+      for (Vec<float>& total : totals) total = splat(0.0F);
+      for (std::int64_t p = 0; p < k; ++p) {
+        const Vec<float> line = load(b.as<float>() + p * b_step + j, n - j);
+#pragma GCC unroll 8
+        for (int r = 0; r < kRows; ++r) totals[r] = hn::MulAdd(splat(rows[r][p * a_step]), line, totals[r]);
+      }
+#pragma GCC unroll 8
+      for (int r = 0; r < kRows; ++r) {
+        if (i + r >= m) break;
+        float* out = c.as<float>() + (i + r) * c.strides[1] + j;
+        store(out, accumulate ? totals[r] + load(out, n - j) : totals[r], n - j);
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace retape::detail::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -86,10 +112,12 @@ namespace retape::detail::cpu {
 namespace {
 
 HWY_EXPORT(stream_columns);
+HWY_EXPORT(multiply_tiny);
 
 /// A product with at most this many rows is bound by reading b, and oneDNN's packed copy of b would double that
 /// traffic.
 constexpr std::int64_t kFewRows = 6;
+constexpr std::int64_t kMostTinyProducts = 1 << 14, kLargeBatch = 16;
 
 /// Allocates matrices shaped like a view's, in another dtype. A matrix that is broadcast over the batch is stored once.
 View reserve(std::optional<Buffer>& buffer, const View& like, DType dtype, bool transposed) {
@@ -130,10 +158,11 @@ void multiply(const View& c, const View& a, const View& b, bool accumulate) {
 void CpuPrimitives::gemm(const GemmArgs& args) {
   const std::int64_t batch = args.c.shape[0], m = args.c.shape[1], n = args.c.shape[2], k = args.a.shape[2];
   const DType dtype = accumulator_dtype(args.a.dtype);
-  const bool streams = dtype == f32 && m <= kFewRows;
+  const bool is_tiny = dtype == f32 && batch >= kLargeBatch && m > 1 && m * n * k <= kMostTinyProducts;
+  const bool streams = dtype == f32 && m <= kFewRows && !is_tiny;
   std::optional<Buffer> a_copy, b_copy, c_copy;
   const View a = converted(a_copy, args.a, dtype, !streams && args.a.strides[2] != 1);
-  const View b = streams ? args.b : converted(b_copy, args.b, dtype, args.b.strides[2] != 1);
+  const View b = streams ? args.b : converted(b_copy, args.b, dtype, !is_tiny && args.b.strides[2] != 1);
   const View c = args.c.dtype == dtype ? args.c : reserve(c_copy, args.c, dtype, false);
 
   const View bias{args.bias.data, args.bias.dtype, c.shape, {0, 0, 1}};
@@ -143,13 +172,15 @@ void CpuPrimitives::gemm(const GemmArgs& args) {
   else if (streams && !args.accumulate) fill(c, 0);
 
   std::optional<SignalsHeld> held;
-  if (dtype == f32 && !streams) held.emplace();
+  if (dtype == f32 && !streams && !is_tiny) held.emplace();
   // Threads share the batch if it is large enough, and otherwise each product.
-  const std::int64_t grain = batch >= thread_count() ? grain_for(m * n * k / 16) : batch;
+  const std::int64_t grain = batch >= thread_count() ? grain_for(m * n * k / 16 + 64) : batch;
   parallel_for(batch, grain, [&](std::int64_t first, std::int64_t last) {
     for (std::int64_t i = first; i < last; ++i) {
       const View out = item(c, i), left = item(a, i), right = item(b, i);
-      if (streams) {
+      if (is_tiny) {
+        HWY_DYNAMIC_DISPATCH(multiply_tiny)(out, left, right, args.accumulate || bias);
+      } else if (streams) {
         parallel_for(n, std::max<std::int64_t>(grain_for(m * k), 16), [&](std::int64_t begin, std::int64_t end) {
           HWY_DYNAMIC_DISPATCH(stream_columns)(out, left, right, begin, end);
         });

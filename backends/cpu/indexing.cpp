@@ -1,3 +1,4 @@
+#include <atomic>
 #include <retape/backends/cpu/elements.hpp>
 #include <retape/backends/cpu/primitives.hpp>
 #include <retape/backends/cpu/spans.hpp>
@@ -9,24 +10,26 @@
 namespace retape::detail::cpu {
 namespace {
 
-/// Runs before any write, so that a bad index changes nothing, and on the calling thread, whose context names the op.
+/// Runs before any write, so that a bad index changes nothing. It throws on the calling thread, whose context names the
+/// op.
 void check_indices(View index, std::int64_t size) {
   for (int axis = 0; axis < index.shape.rank(); ++axis)
     if (index.strides[axis] == 0) index.shape[axis] = std::min<std::int64_t>(index.shape[axis], 1);
   const auto layout = coalesce(index);
   const std::int64_t total = index.shape.numel(), stride = layout.strides[0][0];
-  for_each_run(layout, 0, total, total, [=](const auto& offsets, std::int64_t count) {
-    const auto* values = index.as<std::int64_t>() + offsets[0];
-    std::uint64_t signs = 0;  // a bad index is negative, or makes size - 1 - index so
-    for (std::int64_t i = 0; i < count; ++i) {
-      const auto value = static_cast<std::uint64_t>(values[i * stride]);
-      signs |= value | (size - 1 - value);
-    }
-    for (std::int64_t i = 0; i < count && signs >> 63U != 0; ++i) {
-      const std::int64_t value = values[i * stride];
-      if (value < 0 || value >= size) fail<IndexError>("index {} is out of range for an axis of size {}", value, size);
-    }
+  std::atomic<bool> is_bad = false;
+  parallel_for(total, 2 * kGrain, [&](std::int64_t begin, std::int64_t end) {
+    for_each_run(layout, begin, end, end, [&, stride, size](const auto& offsets, std::int64_t count) {
+      const auto* values = index.as<std::uint64_t>() + offsets[0];
+      std::uint64_t signs = 0;  // a bad index is negative, or makes size - 1 - index so
+      for (std::int64_t i = 0; i < count; ++i) signs |= values[i * stride] | (size - 1 - values[i * stride]);
+      if (signs >> 63U != 0) is_bad = true;
+    });
   });
+  for (std::int64_t i = 0; is_bad && i < total; ++i) {
+    const std::int64_t value = index.as<std::int64_t>()[layout.offsets(i)[0]];
+    if (value < 0 || value >= size) fail<IndexError>("index {} is out of range for an axis of size {}", value, size);
+  }
 }
 
 /// Calls body(direct element, indexed element) for elements [begin, end) of `direct`, which has index's shape.
@@ -35,10 +38,17 @@ void for_each_indexed(const View& direct, View indexed, const View& index, int a
                       std::int64_t end, const Body& body) {
   const std::int64_t step = std::exchange(indexed.strides[axis], 0);
   const auto layout = coalesce(direct, indexed, index);
-  for_each_run(layout, begin, end, end, [&](const auto& offsets, std::int64_t count) {
+  for_each_run(layout, begin, end, end, [&, step](const auto& offsets, std::int64_t count) {
     const auto strides = layout.strides[0];
     T *own = direct.as<T>() + offsets[0], *line = indexed.as<T>() + offsets[1];
     const auto* places = index.as<std::int64_t>() + offsets[2];
+    if (strides == std::array<std::int64_t, 3>{1, 1, 0}) {  // a whole row has one index
+      line += *places * step;
+#pragma omp simd
+      for (std::int64_t i = 0; i < count; ++i) body(own[i], line[i]);
+      return;
+    }
+#pragma GCC unroll 4
     for (std::int64_t i = 0; i < count; ++i)
       body(own[i * strides[0]], line[i * strides[1] + places[i * strides[2]] * step]);
   });
@@ -106,10 +116,27 @@ void CpuPrimitives::scatter_add(const View& out, const View& source, const View&
   });
 }
 
-void CpuPrimitives::scatter(const View& out, const View& source, const View& index, int axis) {
+void CpuPrimitives::scatter(std::initializer_list<Scattered> pairs, const View& index, int axis) {
+  for (const Scattered& pair : pairs) {
+    check_indices(index, pair.out.shape[axis]);
+    with_type(pair.out.dtype, [&]<class T>(T) {
+      for_each_scattered<T>(pair.out, pair.source, index, axis, [](const T& from, T& to) { to = from; });
+    });
+  }
+}
+
+void CpuPrimitives::scatter_with(BinaryOp op, const View& out, const View& source, const View& index, int axis) {
   check_indices(index, out.shape[axis]);
   with_type(out.dtype, [&]<class T>(T) {
-    for_each_scattered<T>(out, source, index, axis, [](const T& from, T& to) { to = from; });
+    if constexpr (sizeof(T) >= 4) {
+      const auto run = [&]<BinaryOp kOp>() {
+        for_each_scattered<T>(out, source, index, axis,
+                              [](const T& from, T& to) { to = detail::binary<kOp>(to, from); });
+      };
+      if (op == BinaryOp::mul) run.template operator()<BinaryOp::mul>();
+      else if (op == BinaryOp::max) run.template operator()<BinaryOp::max>();
+      else run.template operator()<BinaryOp::min>();
+    }
   });
 }
 

@@ -22,15 +22,19 @@ class CpuPrimitives final : public Primitives {
   void dropout(const View& out, const View& x, RandomKey key, double p) override;
   // copy.cpp
   void copy(const View& out, const View& in) override;
+  void copy_each(const View& out, std::int64_t step, const View& in, std::span<void* const> sources) override;
   // reductions.cpp
   void reduce(ReduceOp op, const View& out, const View& in, bool accumulate) override;
   void cumsum(const View& out, const View& in, bool reverse) override;
+  void recur(const View& out, const View& factors, const View& terms, bool reverse) override;
   // sort.cpp
   void topk(const View& values, const View& indices, const View& in, bool largest) override;
+  void search(const View& places, const View& sorted, const View& values, bool right) override;
   // indexing.cpp
   void gather(const View& out, const View& source, const View& index, int axis) override;
   void scatter_add(const View& out, const View& source, const View& index, int axis) override;
-  void scatter(const View& out, const View& source, const View& index, int axis) override;
+  void scatter(std::initializer_list<Scattered> pairs, const View& index, int axis) override;
+  void scatter_with(BinaryOp op, const View& out, const View& source, const View& index, int axis) override;
   void take_rows(const View& rows, const View& table, const View& ids) override;
   void add_rows(const View& table, const View& rows, const View& ids) override;
   // gemm.cpp

@@ -1,5 +1,6 @@
 #include <array>
 #include <retape/backends/cpu/elements.hpp>
+#include <retape/backends/cpu/fused/strips.hpp>
 #include <retape/backends/cpu/primitives.hpp>
 #include <retape/backends/cpu/spans.hpp>
 #include <retape/core/allocator.hpp>
@@ -35,11 +36,12 @@ void collapse_rows(void* out, const void* in, std::int64_t rows, std::int64_t n)
   }
 }
 
-/// For add, max or min.
+/// For add, mul, max or min.
 CollapseKernel collapse_kernel(BinaryOp op, DType dtype) {
   CollapseKernel kernel = nullptr;
   with_compute_type(dtype, [&]<class T>(T) {
     if (op == BinaryOp::add) kernel = collapse_rows<BinaryOp::add, T>;
+    if (op == BinaryOp::mul) kernel = collapse_rows<BinaryOp::mul, T>;
     if (op == BinaryOp::max) kernel = collapse_rows<BinaryOp::max, T>;
     if (op == BinaryOp::min) kernel = collapse_rows<BinaryOp::min, T>;
   });
@@ -51,6 +53,7 @@ struct Folder {
   static constexpr std::int64_t kLeafRows = 32;
 
   View in;
+  BinaryOp op;
   DType dtype;
   SpanKernel combine;
   CollapseKernel collapse;
@@ -87,6 +90,36 @@ struct Folder {
     }
   }
 
+  /// Whether lines of n elements can be folded in vector registers.
+  bool folds_in_registers(std::int64_t n) const { return dtype == f32 && op != BinaryOp::mul && n >= 64; }
+
+  /// Reduces each of `count` contiguous lines of n elements to one float.
+  void lines_in_registers(float* totals, std::int64_t first, std::int64_t count, std::int64_t n) const {
+    constexpr std::int64_t kLeaf = 4096;
+    if (n > kLeaf) {
+      const std::int64_t half = n / 128 * 64;
+      for (std::int64_t line = 0; line < count; ++line) {
+        float other = 0;
+        lines_in_registers(totals + line, first + line * n, 1, half);
+        lines_in_registers(&other, first + line * n + half, 1, n - half);
+        combine(totals + line, totals + line, &other, 1);
+      }
+      return;
+    }
+    using enum StripOp::Code;
+    alignas(64) std::array<float, 16> partials;
+    const auto bytes = static_cast<std::int64_t>(size_of(in.dtype));
+    const StripOp read{in.dtype == f32   ? load
+                       : in.dtype == f16 ? load_f16
+                                         : load_bf16,
+                       nullptr, static_cast<std::byte*>(element(in, first)), n * bytes, bytes};
+    const StripOp absorb{op == BinaryOp::add   ? fold_add
+                         : op == BinaryOp::max ? fold_max
+                                               : fold_min,
+                         nullptr, static_cast<std::byte*>(static_cast<void*>(partials.data()))};
+    run_strips(std::array{read, absorb}, std::array{Fold{op, partials.data(), totals, false}}, {count, n});
+  }
+
   /// Reduces each of `count` contiguous rows of n elements to one element. Neither n nor count exceeds Block::kSize.
   void short_lines(Block& totals, std::int64_t first, std::int64_t count, std::int64_t n) const {
     Block block;
@@ -103,14 +136,15 @@ struct Folder {
 /// [outer, segments, inner].
 template <class Emit>
 void fold(BinaryOp op, const View& in, DType dtype, std::int64_t segments, const Emit& emit) {
-  const Folder folder{in, dtype, binary_kernel(op, dtype), collapse_kernel(op, dtype)};
+  const Folder folder{in, op, dtype, binary_kernel(op, dtype), collapse_kernel(op, dtype)};
   const std::int64_t n = in.shape[1], inner = in.shape[2], tiles = ceil_div(inner, Block::kSize);
   if (inner == 1 && segments == 1 && n <= Block::kSize) {
     return parallel_for(in.shape[0], grain_for(n), [&](std::int64_t begin, std::int64_t end) {
       Block totals;
       for (std::int64_t line = begin; line < end; line += Block::kSize) {
         const std::int64_t count = std::min(Block::kSize, end - line);
-        folder.short_lines(totals, line * n, count, n);
+        if (folder.folds_in_registers(n)) folder.lines_in_registers(totals.data<float>(), line * n, count, n);
+        else folder.short_lines(totals, line * n, count, n);
         emit(totals, line, count);
       }
     });
@@ -123,7 +157,9 @@ void fold(BinaryOp op, const View& in, DType dtype, std::int64_t segments, const
       const std::int64_t row = n * segment / segments, count = n * (segment + 1) / segments - row;
       const std::int64_t first = (part / segments * n + row) * inner + column;
       const std::int64_t width = std::min(Block::kSize, inner - column);
-      if (inner <= Block::kSize / 4) folder.short_rows(total, first, count, inner);
+      if (inner == 1 && folder.folds_in_registers(count))
+        folder.lines_in_registers(total.data<float>(), first, 1, count);
+      else if (inner <= Block::kSize / 4) folder.short_rows(total, first, count, inner);
       else folder.rows(total, first, count, inner, width);
       emit(total, part * inner + column, width);
     }
@@ -206,14 +242,31 @@ void running_sums(const View& out, const View& in, bool reverse) {
   });
 }
 
+template <class T>
+void run_recurrence(const View& out, const View& factors, const View& terms, bool reverse) {
+  const std::int64_t n = out.shape[1], inner = out.shape[2], step = reverse ? -inner : inner;
+  for_each_strip(out, [&](std::int64_t first, std::int64_t width, std::int64_t /*place*/) {
+    first += reverse ? (n - 1) * inner : 0;
+    const T *a = factors.as<T>() + first, *b = terms ? terms.as<T>() + first : nullptr;
+    T* y = out.as<T>() + first;
+    const auto next = [=](T before, std::int64_t at) {
+      const T product = binary<BinaryOp::mul>(a[at], before);
+      return b != nullptr ? binary<BinaryOp::add>(product, b[at]) : product;
+    };
+    for (std::int64_t i = 0; i < width; ++i) y[i] = b != nullptr ? b[i] : a[i];
+    T last = y[0];
+    for (std::int64_t row = 1; width == 1 && row < n; ++row) y[row * step] = last = next(last, row * step);
+    for (std::int64_t row = 1; width > 1 && row < n; ++row)
+      for (std::int64_t at = row * step; at < row * step + width; ++at) y[at] = next(y[at - step], at);
+  });
+}
+
 }  // namespace
 
 void CpuPrimitives::reduce(ReduceOp op, const View& out, const View& in, bool accumulate) {
   if (op == ReduceOp::argmax || op == ReduceOp::argmin)
     return with_compute_type(in.dtype, [&]<class T>(T) { find_extremes<T>(op == ReduceOp::argmax, out, in); });
-  BinaryOp combine = BinaryOp::add;
-  if (op == ReduceOp::max) combine = BinaryOp::max;
-  if (op == ReduceOp::min) combine = BinaryOp::min;
+  const BinaryOp combine = combiner_of(op);
   const DType dtype = out.dtype == f64 ? f64 : compute_dtype(in.dtype);
   const std::int64_t outer = in.shape[0], n = in.shape[1], inner = in.shape[2];
 
@@ -245,6 +298,10 @@ void CpuPrimitives::reduce(ReduceOp op, const View& out, const View& in, bool ac
 
 void CpuPrimitives::cumsum(const View& out, const View& in, bool reverse) {
   with_type(in.dtype, [&]<class T>(T) { running_sums<T>(out, in, reverse); });
+}
+
+void CpuPrimitives::recur(const View& out, const View& factors, const View& terms, bool reverse) {
+  with_compute_type(out.dtype, [&]<class T>(T) { run_recurrence<T>(out, factors, terms, reverse); });
 }
 
 }  // namespace retape::detail::cpu

@@ -9,6 +9,7 @@
 #include <retape/backends/cpu/primitives.hpp>
 #include <retape/backends/cpu/spans.hpp>
 #include <retape/core/allocator.hpp>
+#include <retape/core/formulas/elementwise.hpp>
 #include <utility>
 
 namespace retape::detail::cpu {
@@ -57,13 +58,13 @@ class Row {
 
   /// Puts the first k entries at the front of `entries`, in order.
   void select(Entry* entries, std::int64_t capacity, std::int64_t k) const {
-    if (k <= kFew && dropped_bits_ == 0) select_few(entries, k);
+    if ((k <= kFew || n_ <= kShort) && dropped_bits_ == 0) select_few(entries, k);
     else select_many(entries, capacity, k);
   }
   std::int64_t index(Entry entry) const { return static_cast<std::int64_t>(entry & ((Entry{1} << index_bits_) - 1)); }
 
  private:
-  static constexpr std::int64_t kFew = 16;
+  static constexpr std::int64_t kFew = 16, kShort = 48;
 
   Entry pack(Rank rank, std::int64_t i) const { return Entry{rank - lowest_} >> dropped_bits_ << index_bits_ | i; }
 
@@ -98,7 +99,7 @@ class Row {
     std::fill_n(best, k, ~Entry{0});
     for_each_block([&](const Rank* ranks, std::int64_t first, std::int64_t size) {
       // Early on, too many elements get in for a branch to be predicted.
-      const std::int64_t early = first == 0 ? std::min<std::int64_t>(size, 24) : 0;
+      const std::int64_t early = first == 0 ? std::min(size, std::max<std::int64_t>(k, 24)) : 0;
       for (std::int64_t i = 0; i < early; ++i) insert(pack(ranks[i], i), std::min(i, k - 1));
       for (std::int64_t i = early; i < size; ++i)
         if (const Entry entry = pack(ranks[i], first + i); entry < best[k - 1]) insert(entry, k - 1);
@@ -171,6 +172,22 @@ void CpuPrimitives::topk(const View& values, const View& indices, const View& in
   const auto kernel = is_floating(in.dtype) ? (wide ? top_rows<double> : top_rows<float>)
                                             : (wide ? top_rows<std::int64_t> : top_rows<std::int32_t>);
   kernel(values, indices, in, largest);
+}
+
+void CpuPrimitives::search(const View& places, const View& sorted, const View& values, bool right) {
+  const std::int64_t length = sorted.shape[1], count = values.shape[1];
+  parallel_for(values.shape.numel(), grain_for(16), [&](std::int64_t begin, std::int64_t end) {
+    with_type(values.dtype, [&]<class T>(T) {
+      using Value = std::conditional_t<std::is_arithmetic_v<T>, T, float>;
+      for (std::int64_t i = begin; i < end;) {
+        const auto at = [row = sorted.as<T>() + i / count * length](std::int64_t k) {
+          return static_cast<Value>(row[k]);
+        };
+        for (const std::int64_t stop = std::min(end, (i / count + 1) * count); i < stop; ++i)
+          places.as<std::int64_t>()[i] = place_among(length, at, static_cast<Value>(values.as<T>()[i]), right);
+      }
+    });
+  });
 }
 
 }  // namespace retape::detail::cpu

@@ -56,6 +56,31 @@ SpanKernel vector_binary(BinaryOp op) {
   return kernel;
 }
 
+void compare_span(CompareOp op, bool* out, const void* a, const void* b, DType dtype, std::int64_t count) {
+  with_compute_type(dtype, [&]<class T>(T) HWY_ATTR {
+    const auto *x = static_cast<const T*>(a), *y = static_cast<const T*>(b);
+    with_op(op, [=](auto k) HWY_ATTR {
+#pragma omp simd
+      for (std::int64_t i = 0; i < count; ++i) out[i] = detail::compare(k(), x[i], y[i]);
+    });
+  });
+}
+
+template <class Bits>
+void choose_bits(void* out, const std::uint8_t* chosen, const void* a, const void* b, std::int64_t count) {
+#pragma omp simd
+  for (std::int64_t i = 0; i < count; ++i) {
+    const Bits first = static_cast<const Bits*>(a)[i], second = static_cast<const Bits*>(b)[i];
+    static_cast<Bits*>(out)[i] = chosen[i] != 0 ? first : second;
+  }
+}
+
+void choose_span(void* out, const std::uint8_t* chosen, const void* a, const void* b, DType dtype, std::int64_t count) {
+  (dtype == f32   ? choose_bits<float>
+   : dtype == f64 ? choose_bits<double>
+                  : choose_bits<std::int64_t>)(out, chosen, a, b, count);
+}
+
 void widen(float* out, const void* in, DType dtype, std::int64_t count) {
   if (dtype == f16) convert_span(out, static_cast<const Half*>(in), count);
   else convert_span(out, static_cast<const BFloat16*>(in), count);
@@ -76,6 +101,8 @@ namespace {
 
 HWY_EXPORT(vector_unary);
 HWY_EXPORT(vector_binary);
+HWY_EXPORT(compare_span);
+HWY_EXPORT(choose_span);
 HWY_EXPORT(widen);
 HWY_EXPORT(narrow);
 
@@ -134,6 +161,14 @@ SpanKernel binary_kernel(BinaryOp op, DType dtype) {
   return kernel;
 }
 
+void compare_run(CompareOp op, bool* out, const void* a, const void* b, DType dtype, std::int64_t count) {
+  HWY_DYNAMIC_DISPATCH(compare_span)(op, out, a, b, dtype, count);
+}
+
+void choose_run(void* out, const void* condition, const void* a, const void* b, DType dtype, std::int64_t count) {
+  HWY_DYNAMIC_DISPATCH(choose_span)(out, static_cast<const std::uint8_t*>(condition), a, b, dtype, count);
+}
+
 void convert_run(void* out, DType out_dtype, std::int64_t out_stride, const void* in, DType in_dtype,
                  std::int64_t in_stride, std::int64_t count) {
   const bool dense = out_stride == 1 && in_stride == 1;
@@ -149,10 +184,16 @@ void convert_run(void* out, DType out_dtype, std::int64_t out_stride, const void
     const std::int64_t different = in_stride == 0 ? std::min<std::int64_t>(count, 1) : count;
     with_type(out_dtype, [&]<class To>(To) {
       with_type(in_dtype, [&]<class From>(From) {
-        for (std::int64_t i = 0; i < different; ++i) {
-          const auto value = static_cast<Arithmetic<From>>(static_cast<const From*>(in)[i * in_stride]);
-          static_cast<To*>(out)[i * out_stride] = To(convert<Arithmetic<To>>(value));
+        auto* to = static_cast<To*>(out);
+        const auto* from = static_cast<const From*>(in);
+        const auto converted = [](From x) { return To(convert<Arithmetic<To>>(static_cast<Arithmetic<From>>(x))); };
+        if (!dense) {
+          for (std::int64_t i = 0; i < different; ++i) to[i * out_stride] = converted(from[i * in_stride]);
+          return;
         }
+        const std::int64_t size = count;
+#pragma omp simd
+        for (std::int64_t i = 0; i < size; ++i) to[i] = converted(from[i]);
       });
     });
     if (different < count) convert_run(out, out_dtype, out_stride, out, out_dtype, 0, count);

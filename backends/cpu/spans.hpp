@@ -20,6 +20,9 @@ SpanKernel unary_kernel(UnaryOp op, DType dtype);
 SpanKernel unary_backward_kernel(UnaryOp op, DType dtype);
 SpanKernel binary_kernel(BinaryOp op, DType dtype);
 
+void compare_run(CompareOp op, bool* out, const void* a, const void* b, DType dtype, std::int64_t count);
+/// out = condition ? a : b, with a bool condition.
+void choose_run(void* out, const void* condition, const void* a, const void* b, DType dtype, std::int64_t count);
 void fill_run(void* out, DType dtype, std::int64_t stride, Scalar value, std::int64_t count);
 
 /// Room for kSize elements of any dtype, small enough for the stack and the first cache.

@@ -3,6 +3,7 @@
 // Arrays whose dtype is known only at run time. A single kernel that switches on the dtype serves all the rare dtypes
 // and layouts; only the common ones get kernels compiled for 16-byte packs.
 
+#include <bit>
 #include <retape/backends/gpu/kernel.hpp>
 #include <retape/core/formulas/elementwise.hpp>
 #include <retape/core/interfaces/primitives.hpp>
@@ -31,6 +32,26 @@ struct Elements {
       case boolean: return static_cast<Value>(as<std::uint8_t>()[i]);
     }
     return {};
+  }
+
+  /// load() in two steps. Nothing in the first waits for the memory, so several loads can be in flight.
+  __device__ __forceinline__ std::uint64_t load_bits(std::int64_t i) const {
+    if (dtype == f32 || dtype == i32) return as<std::uint32_t>()[i];
+    if (dtype == bf16 || dtype == f16) return as<std::uint16_t>()[i];
+    return dtype == f64 || dtype == i64 ? as<std::uint64_t>()[i] : as<std::uint8_t>()[i];
+  }
+  template <class Value>
+  __device__ __forceinline__ Value value_of(std::uint64_t bits) const {
+    const auto word = static_cast<std::uint32_t>(bits);
+    if constexpr (std::is_integral_v<Value>) {
+      return dtype == i32 ? static_cast<std::int32_t>(word) : static_cast<Value>(bits);
+    } else {
+      if (dtype == f32 || dtype == bf16) return __uint_as_float(dtype == f32 ? word : word << 16);
+      if (dtype == f16) return to_float(std::bit_cast<Half>(static_cast<std::uint16_t>(word)));
+      if constexpr (std::is_same_v<Value, double>)
+        if (dtype == f64) return std::bit_cast<double>(bits);
+      return static_cast<Value>(word);
+    }
   }
 
   /// For a floating dtype, which is f64 only if the value is a double.

@@ -20,7 +20,7 @@ struct StandardMath {
   static RETAPE_FORMULA T abs(T x) { return std::fabs(x); }
   static RETAPE_FORMULA T exp(T x) { return std::exp(x); }
   static RETAPE_FORMULA T log(T x) { return std::log(x); }
-  static RETAPE_FORMULA T pow(T x, T y) { return std::pow(x, y); }
+  static RETAPE_FORMULA T pow(T x, T y) { return y == T(3) ? x * x * x : std::pow(x, y); }  // as in a GELU by hand
   static RETAPE_FORMULA T sqrt(T x) { return std::sqrt(x); }
   static RETAPE_FORMULA T sin(T x) { return std::sin(x); }
   static RETAPE_FORMULA T cos(T x) { return std::cos(x); }
@@ -185,6 +185,17 @@ RETAPE_FORMULA bool ranks_before(bool largest, T a, std::int64_t i, T b, std::in
 template <class T>
 RETAPE_FORMULA bool wins(bool largest, T a, std::int64_t i, T b, std::int64_t j) {
   return ranks_before(largest || a != a || b != b, a, i, b, j);
+}
+
+/// Binary search: how many of the rising elements at(0) to at(count - 1) lie below the value, or with `right` not above
+/// it. NaN goes last. The steps depend only on `count`, so there is no branch to mispredict.
+template <class T, class At>
+RETAPE_FORMULA std::int64_t place_among(std::int64_t count, const At& at, T value, bool right) {
+  const auto passes = [&](std::int64_t i) { return right ? at(i) <= value : at(i) < value; };
+  if (count == 0 || value != value) return count;
+  std::int64_t first = 0;
+  for (; count > 1; count -= count / 2) first += passes(first + count / 2 - 1) ? count / 2 : 0;
+  return first + (passes(first) ? 1 : 0);
 }
 
 /// A cast between arithmetic types that is defined for all values: a float goes to an integer through i64, where it

@@ -38,7 +38,15 @@ enum class UnaryOp : std::uint8_t {
 /// max and min propagate NaN. remainder and floor_divide round towards minus infinity, as Python's do.
 enum class BinaryOp : std::uint8_t { add, sub, mul, div, pow, max, min, atan2, remainder, floor_divide };
 enum class CompareOp : std::uint8_t { eq, ne, lt, le, gt, ge };
-enum class ReduceOp : std::uint8_t { sum, mean, max, min, argmax, argmin };  // NaN wins; the first index wins a tie
+/// In the extremes NaN wins, and the first index wins a tie.
+enum class ReduceOp : std::uint8_t { sum, mean, max, min, argmax, argmin, prod };
+
+/// How a reduction combines two terms.
+constexpr BinaryOp combiner_of(ReduceOp op) {
+  if (op == ReduceOp::sum || op == ReduceOp::mean) return BinaryOp::add;
+  if (op == ReduceOp::prod) return BinaryOp::mul;
+  return op == ReduceOp::max || op == ReduceOp::argmax ? BinaryOp::max : BinaryOp::min;
+}
 
 constexpr const char* name_of(UnaryOp op) {
   switch (op) {

@@ -77,7 +77,7 @@ struct ChannelSums {
 
 /// One channel's affine map. Forward: y = (x - centre) * slope + offset. Backward: dx = the same + dy * gain.
 template <class A>
-struct alignas(16) ChannelMap {
+struct ChannelMap {
   A centre, slope, offset, gain;
 };
 
@@ -89,7 +89,7 @@ struct BatchNormArgs {
   View weight{}, bias{};               // [channels], in any floating dtype; optional
   View running_mean{}, running_var{};  // [channels], in the accumulator dtype; optional
   GradientSink dweight{}, dbias{};     // like the weight and the bias; optional
-  View maps{};                         // optional: [channels] of ChannelMap
+  View maps{};                         // optional: [4, channels], the members of each ChannelMap
   double* statistics = nullptr;        // [channels, 2]: mean and 1 / deviation, from forward
   bool training = false;               // normalise by the batch, and update the running statistics
   double momentum = 0, eps = 0;
@@ -142,8 +142,18 @@ struct BatchNormArgs {
     const auto centre = static_cast<A>(mean);
     const ChannelMap<A> result{centre, static_cast<A>(slope), static_cast<A>(offset + (centre - mean) * slope),
                                static_cast<A>(gain)};
-    if (publish && maps) maps.as<ChannelMap<A>>()[channel] = result;
+    if (publish && maps) {
+      member_of_map<A>(0, channel) = result.centre;
+      member_of_map<A>(1, channel) = result.slope;
+      member_of_map<A>(2, channel) = result.offset;
+      member_of_map<A>(3, channel) = result.gain;
+    }
     return result;
+  }
+
+  template <class A>
+  constexpr A& member_of_map(int member, std::int64_t channel) const {
+    return maps.as<A>()[member * x.shape[1] + channel];
   }
 
  private:

@@ -6,8 +6,10 @@
 // IndexError on the CPU; a GPU skips the access and throws at the next synchronisation.
 
 #include <cstdint>
+#include <initializer_list>
 #include <retape/core/formulas/philox.hpp>
 #include <retape/core/interfaces/view.hpp>
+#include <span>
 
 namespace retape::detail {
 
@@ -41,6 +43,9 @@ class Primitives {
   virtual void fill(const View& out, Scalar value) = 0;
   /// Converts between any two dtypes.
   virtual void copy(const View& out, const View& in) = 0;
+  /// Many small copies within one dtype, as in a cat. Copy i reads like `in`, but from sources[i], and writes like
+  /// `out`, but i * step elements further.
+  virtual void copy_each(const View& out, std::int64_t step, const View& in, std::span<void* const> sources) = 0;
   virtual void unary(UnaryOp op, const View& out, const View& x) = 0;
   /// `saved` is the output for exp, sqrt, rsqrt, tanh, sigmoid and relu, and the input for the others.
   virtual void unary_backward(UnaryOp op, const View& dx, const View& dy, const View& saved) = 0;
@@ -58,14 +63,26 @@ class Primitives {
   virtual void reduce(ReduceOp op, const View& out, const View& in, bool accumulate) = 0;
   /// Along the middle axis of contiguous [outer, n, inner].
   virtual void cumsum(const View& out, const View& in, bool reverse) = 0;
+  /// out[i] = factors[i] * out[i - 1] + terms[i] along the middle axis of contiguous [outer, n, inner], in f32, f64 or
+  /// i64. It starts from 0, or without terms from 1. Only the CPU has it.
+  virtual void recur(const View& /*out*/, const View& /*factors*/, const View& /*terms*/, bool /*reverse*/) {}
+  /// Contiguous: for each of the values [rows, m], its i64 place in that row of `sorted` [rows, n]; see place_among().
+  virtual void search(const View& places, const View& sorted, const View& values, bool right) = 0;
   /// Contiguous [rows, n] to the [rows, k] largest (or smallest), in order; NaN is largest, lower indices win ties.
   virtual void topk(const View& values, const View& indices, const View& in, bool largest) = 0;
 
   // PyTorch's gather and scatter_add, with any strides and i64 indices. `index` has the shape of out and source.
   virtual void gather(const View& out, const View& source, const View& index, int axis) = 0;
   virtual void scatter_add(const View& out, const View& source, const View& index, int axis) = 0;
-  /// Like scatter_add, but it assigns, in any dtype. Where an index repeats, any one of its values may win.
-  virtual void scatter(const View& out, const View& source, const View& index, int axis) = 0;
+  /// Like scatter_add, but it assigns, in any dtype. Where an index repeats, the last value wins on the CPU, and any
+  /// one of them on a GPU.
+  /// Up to two pairs of one dtype can share the indices and a launch, as a cache's keys and values do.
+  struct Scattered {
+    View out, source;
+  };
+  virtual void scatter(std::initializer_list<Scattered> pairs, const View& index, int axis) = 0;
+  /// Like scatter_add, with max or min, and on the CPU also mul. For dtypes of 32 or 64 bits.
+  virtual void scatter_with(BinaryOp op, const View& out, const View& source, const View& index, int axis) = 0;
   // Contiguous: table [entries, width], i64 ids [n], rows [n, width]. add_rows rounds once for each entry.
   virtual void take_rows(const View& rows, const View& table, const View& ids) = 0;
   virtual void add_rows(const View& table, const View& rows, const View& ids) = 0;

@@ -30,7 +30,7 @@ struct Instruction {
   enum class Kind : std::uint8_t {
     load,
     number,       // not rounded
-    position,     // `number` plus the access's offset: dropout's second input
+    position,     // `number` plus the access's offset: an arange, or dropout's second input
     compute,      // an elementwise operation
     gather,       // a load, moved along one more axis by the index in its input
     reduce_row,   // over the width; every point of the row gets the result

@@ -40,6 +40,10 @@ template <class T>
 T atomicAdd(T* address, std::type_identity_t<T> x) {
   return std::exchange(*address, *address + x);
 }
+template <class T>
+T atomicCAS(T* address, T expected, T x) {
+  return *address == expected ? std::exchange(*address, x) : *address;
+}
 // NOLINTEND
 
 namespace retape::detail::gpu {

@@ -13,19 +13,31 @@ using Kind = Instruction::Kind;
 using Code = StripOp::Code;
 using Place = Link::Place;
 
-Code by_dtype(DType dtype, Code for_f32, Code for_f16, Code for_bf16) {
+Code by_dtype(DType dtype, Code for_f32, Code for_f16, Code for_bf16, Code for_bool) {
   if (dtype == f32) return for_f32;
+  if (dtype == boolean) return for_bool;
   return dtype == f16 ? for_f16 : for_bf16;
 }
 
 /// The ops for a wide and for a scalar second operand, if the machine has its own.
 std::optional<std::pair<Code, Code>> arithmetic_for(const Operation& operation) {
+  if (operation.kind == Operation::Kind::compare) return {{Code::compare, Code::compare_scalar}};
+  if (operation.kind == Operation::Kind::unary_backward && operation.unary == UnaryOp::exp)
+    return {{Code::mul, Code::mul_scalar}};
   if (operation.kind != Operation::Kind::binary) return {};
   if (operation.binary == BinaryOp::add) return {{Code::add, Code::add_scalar}};
   if (operation.binary == BinaryOp::sub) return {{Code::sub, Code::sub_scalar}};
   if (operation.binary == BinaryOp::mul) return {{Code::mul, Code::mul_scalar}};
   if (operation.binary == BinaryOp::div) return {{Code::div, Code::div_scalar}};
   return {};
+}
+
+/// The commonest functions are part of the machine, where their arithmetic overlaps with the loads around them.
+Code function_for(const Operation& operation) {
+  if (operation.kind == Operation::Kind::unary && operation.unary == UnaryOp::exp) return Code::exp;
+  if (operation.kind == Operation::Kind::unary) return operation.unary == UnaryOp::silu ? Code::silu : Code::call_unary;
+  return operation.kind == Operation::Kind::unary_backward && operation.unary == UnaryOp::silu ? Code::silu_backward
+                                                                                               : Code::call_binary;
 }
 
 class Linker {
@@ -80,7 +92,8 @@ class Linker {
 
   void load(int i) {
     if (steps_[i].is_in_place) return;
-    links_.push_back({by_dtype(code_[i].dtype, Code::load, Code::load_f16, Code::load_bf16), i, Place::tensor});
+    links_.push_back(
+        {by_dtype(code_[i].dtype, Code::load, Code::load_f16, Code::load_bf16, Code::load_bool), i, Place::tensor});
     save(i);
   }
 
@@ -89,16 +102,22 @@ class Linker {
     const Operation& operation = instruction.operation;
     int first = instruction.inputs[0], second = instruction.inputs[1];
     if (const auto codes = arithmetic_for(operation)) {
-      const bool commutes = operation.binary == BinaryOp::add || operation.binary == BinaryOp::mul;
+      const bool commutes = codes->first == Code::add || codes->first == Code::mul;
       if (commutes && second == accumulated_) std::swap(first, second);
       fetch(first);
       emit_with(second, codes->first, codes->second);
+      links_.back().comparison = operation.compare;
+    } else if (operation.kind == Operation::Kind::where) {
+      fetch(first);
+      emit_with(second, Code::choose, Code::choose_scalar);
+      emit_with(instruction.inputs[2], Code::load, Code::load_scalar);
     } else if (second < 0) {
       fetch(first);
-      if (operation.kind != Operation::Kind::copy) links_.push_back({Code::call_unary, i, Place::none, steps_[i].span});
+      if (operation.kind != Operation::Kind::copy)
+        links_.push_back({function_for(operation), i, Place::none, steps_[i].span});
     } else if (steps_[second].is_wide) {
       fetch(first);
-      emit_with(second, Code::call_binary, Code::call_binary, steps_[i].span);
+      emit_with(second, function_for(operation), function_for(operation), steps_[i].span);
     } else {  // a span kernel takes no scalar
       fetch(second);
       links_.push_back({Code::store, i, Place::strip});
@@ -108,7 +127,7 @@ class Linker {
     const auto rounds_it = [&](int reader) {
       return code_[reader].kind == Kind::store && code_[reader].dtype == instruction.dtype;
     };
-    if (instruction.dtype != f32 && !all_readers(i, rounds_it))
+    if (size_of(instruction.dtype) == 2 && !all_readers(i, rounds_it))
       links_.push_back({instruction.dtype == f16 ? Code::round_f16 : Code::round_bf16, i, Place::none});
     save(i);
   }
@@ -116,7 +135,8 @@ class Linker {
   void store(int i) {
     if (steps_[code_[i].inputs[0]].stored_by == i) return;
     fetch(code_[i].inputs[0]);
-    links_.push_back({by_dtype(code_[i].dtype, Code::store, Code::store_f16, Code::store_bf16), i, Place::tensor});
+    links_.push_back(
+        {by_dtype(code_[i].dtype, Code::store, Code::store_f16, Code::store_bf16, Code::store_bool), i, Place::tensor});
   }
 
   void reduce(int i) {
@@ -142,13 +162,13 @@ bool fits_chain(const Schedule& schedule, int i) {
   const auto is_f32 = [&](int value) { return value < 0 || held_as(code[value].dtype) == f32; };
   if (schedule.width < kShortRow || !is_f32(i) || !std::ranges::all_of(instruction.inputs, is_f32)) return false;
   if (instruction.kind == Kind::reduce_row || instruction.kind == Kind::sum_columns) return true;
-  if (!schedule.steps[i].is_wide || !is_floating(instruction.dtype)) return false;
+  if (!schedule.steps[i].is_wide) return false;
   if (instruction.kind != Kind::compute) return schedule.steps[i].has_dense_rows;
   using enum Operation::Kind;
   const Operation::Kind kind = instruction.operation.kind;
-  // A function such as exp runs faster over a whole tile, unless that leaves its rounding to passes of their own.
-  if (kind == unary) return instruction.dtype != f32;
-  return kind == copy || kind == unary_backward || kind == binary;
+  // A call runs faster over a whole tile, unless that leaves its rounding to passes of their own.
+  if (kind == unary) return instruction.dtype != f32 || function_for(instruction.operation) != Code::call_unary;
+  return kind != dropout && (kind != copy || instruction.dtype != boolean);
 }
 
 std::vector<Link> link_chain(Schedule& schedule, std::span<const int> chain) { return Linker(schedule, chain).link(); }

@@ -138,6 +138,7 @@ class Interpreter {
     for (const Link& link : chain) {
       const int i = link.value;
       StripOp& op = ops_.emplace_back(StripOp{link.code, link.kernel, scratch_ + steps_[i].strip});
+      op.comparison = link.comparison;
       if (link.place == Link::Place::partials) {
         folds_.push_back({code_[i].operation.binary, static_cast<float*>(static_cast<void*>(op.operand)),
                           static_cast<float*>(place_of(i).data), column_ > 0});
@@ -185,18 +186,32 @@ class Interpreter {
     });
   }
 
+  /// Calls action(part of the access, the same part of the dense `values`, columns, rows) for blocks along the access's
+  /// last two axes.
+  template <class Action>
+  void for_each_block(int i, TileSize size, void* values, const Action& action) const {
+    const std::int64_t first = steps_[i].is_wide ? row_ * schedule_.width + column_ : row_,
+                       count = size.rows * size.columns;
+    const View tensor{access_of(i).data, access_of(i).dtype};
+    for_each_tile(steps_[i].points, first, first + count, count,
+                  [&](const auto& offsets, std::int64_t columns, std::int64_t rows) {
+                    action(tile_at(tensor, steps_[i].points, offsets, 0),
+                           TileView{values, dtype_of_values(i), 1, columns}, columns, rows);
+                    values = advanced(values, dtype_of_values(i), columns * rows);
+                  });
+  }
+
   void execute(int i, TileSize size) const {
     const Instruction& instruction = code_[i];
-    const DType dtype = dtype_of_values(i);
     const std::int64_t stride = steps_[i].points.strides[0][0];
     void* out = place_of(i).data;
     switch (instruction.kind) {
       case Kind::load:
         if (steps_[i].is_in_place) break;
-        for_each_piece(i, size, [&](std::int64_t offset, std::int64_t done, std::int64_t length) {
-          convert_run(advanced(out, dtype, done), dtype, 1, advanced(access_of(i).data, instruction.dtype, offset),
-                      instruction.dtype, stride, length);
-        });
+        for_each_block(i, size, out,
+                       [](const TileView& tensor, const TileView& values, std::int64_t columns, std::int64_t rows) {
+                         convert_tile(values, tensor, columns, rows);
+                       });
         break;
       case Kind::number: break;  // set once for the task
       case Kind::position:
@@ -280,12 +295,7 @@ class Interpreter {
 
   void store(int i, TileSize size) const {
     if (steps_[code_[i].inputs[0]].stored_by == i) return;
-    const DType dtype = dtype_of_values(i);
-    void* values = dense_input(i, 0, size);
-    for_each_piece(i, size, [&](std::int64_t offset, std::int64_t done, std::int64_t length) {
-      convert_run(advanced(access_of(i).data, code_[i].dtype, offset), code_[i].dtype, steps_[i].points.strides[0][0],
-                  advanced(values, dtype, done), dtype, 1, length);
-    });
+    for_each_block(i, size, dense_input(i, 0, size), convert_tile);
   }
 
   void sum_columns(int i, TileSize size) const {

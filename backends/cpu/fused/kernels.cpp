@@ -27,13 +27,16 @@ class CpuFusedKernels final : public FusedKernels {
     const Schedule schedule(whole);
     const Program& program = schedule.program;
     const std::int64_t rows = program.rows(), width = program.width();
-    // A task is some rows, and without row reductions only some of their columns.
+    // A task is some rows, and without row reductions only some of their columns. A long program is worth sharing out
+    // over fewer elements.
+    const std::int64_t cost = std::clamp<std::int64_t>(std::ssize(program.code) / 3, 1, 4);
+    const std::int64_t grain = std::clamp(ceil_div(program.sizes.numel(), thread_count()), kGrain / cost, kGrain);
     const std::int64_t task_width = schedule.reduces_rows ? width : std::min(width, kGrain);
     const std::int64_t row_parts =
-        program.count(Kind::sum_columns) > 0 ? parts(program) : ceil_div(rows * width, std::max(width, kGrain));
+        program.count(Kind::sum_columns) > 0 ? parts(program) : ceil_div(rows * width, std::max(width, grain));
     const std::int64_t column_parts = ceil_div(width, task_width), tasks = program.outer() * row_parts * column_parts;
     const Buffer scratch(Device::cpu(), schedule.bytes * std::min<std::int64_t>(tasks, thread_count()));
-    parallel_for(tasks, grain_for(program.sizes.numel() / tasks),
+    parallel_for(tasks, grain_for(cost * program.sizes.numel() / tasks),
                  [&](std::int64_t begin, std::int64_t end, int thread) {
                    for (std::int64_t task = begin; task < end; ++task) {
                      const std::int64_t column = task % column_parts * task_width, part = task / column_parts;

@@ -34,6 +34,7 @@ struct Link {
   int value;
   Place place;
   SpanKernel kernel = nullptr;
+  CompareOp comparison{};
 };
 
 struct Schedule {

@@ -55,6 +55,61 @@ class Strip {
       vectors_[k] = binary<kOp>(vectors_[k], kIsScalar ? splat(*other) : load(other + k * kStep, lanes()));
   }
 
+  HWY_INLINE void read_flags(const void* from) {
+    const hn::Rebind<std::uint8_t, Tag<float>> bytes;
+    std::array<std::uint8_t, kStep> padded{};
+    const auto* flags = static_cast<const std::uint8_t*>(from);
+    if (lanes() < kStep) flags = std::copy_n(flags, lanes(), padded.data()) - lanes();
+#pragma GCC unroll 8
+    for (int k = 0; k < kVectors; ++k)
+      vectors_[k] = hn::ConvertTo(Tag<float>(), hn::PromoteTo(Integers(), hn::LoadU(bytes, flags + k * kStep)));
+  }
+
+  HWY_INLINE void write_flags(void* to) const {
+    const hn::Rebind<std::uint8_t, Tag<float>> bytes;
+    std::array<std::uint8_t, kStep> padded;
+    std::uint8_t* flags = lanes() < kStep ? padded.data() : static_cast<std::uint8_t*>(to);
+#pragma GCC unroll 8
+    for (int k = 0; k < kVectors; ++k)
+      hn::StoreU(hn::DemoteTo(bytes, hn::ShiftRight<29>(hn::BitCast(Integers(), vectors_[k]))), bytes,
+                 flags + k * kStep);  // 1.0 is 0x3F800000
+    if (lanes() < kStep) std::copy_n(flags, lanes(), static_cast<std::uint8_t*>(to));
+  }
+
+  template <bool kIsScalar>
+  HWY_INLINE void compare(CompareOp op, const void* operand) {
+    switch (op) {
+      case CompareOp::eq: return compare<CompareOp::eq, kIsScalar>(operand);
+      case CompareOp::ne: return compare<CompareOp::ne, kIsScalar>(operand);
+      case CompareOp::lt: return compare<CompareOp::lt, kIsScalar>(operand);
+      case CompareOp::le: return compare<CompareOp::le, kIsScalar>(operand);
+      case CompareOp::gt: return compare<CompareOp::gt, kIsScalar>(operand);
+      case CompareOp::ge: return compare<CompareOp::ge, kIsScalar>(operand);
+    }
+  }
+
+  HWY_INLINE void choose(const void* first, bool first_is_scalar, const void* second, bool second_is_scalar) {
+    const auto *a = static_cast<const float*>(first), *b = static_cast<const float*>(second);
+#pragma GCC unroll 8
+    for (int k = 0; k < kVectors; ++k)
+      vectors_[k] =
+          hn::IfThenElse(vectors_[k] == splat(0.0F), second_is_scalar ? splat(*b) : load(b + k * kStep, lanes()),
+                         first_is_scalar ? splat(*a) : load(a + k * kStep, lanes()));
+  }
+
+  template <UnaryOp kOp>
+  HWY_INLINE void apply() {
+#pragma GCC unroll 8
+    for (int k = 0; k < kVectors; ++k) vectors_[k] = unary<kOp>(vectors_[k]);
+  }
+
+  template <UnaryOp kOp>
+  HWY_INLINE void apply_backward(const void* saved) {
+#pragma GCC unroll 8
+    for (int k = 0; k < kVectors; ++k)
+      vectors_[k] = unary_backward<kOp>(vectors_[k], load(static_cast<const float*>(saved) + k * kStep, lanes()));
+  }
+
   HWY_INLINE void call(SpanKernel kernel, const void* second) {
     std::array<float, kVectors * kStep> values;
     write<float>(values.data());
@@ -86,6 +141,22 @@ class Strip {
 
  private:
   HWY_INLINE std::int64_t lanes() const { return kVectors > 1 ? kStep : lanes_; }
+
+  template <CompareOp kOp, bool kIsScalar>
+  HWY_INLINE void compare(const void* operand) {
+    const auto* other = static_cast<const float*>(operand);
+    const Vec<float> one = splat(1.0F);
+#pragma GCC unroll 8
+    for (int k = 0; k < kVectors; ++k) {
+      const Vec<float> a = vectors_[k], b = kIsScalar ? splat(*other) : load(other + k * kStep, lanes());
+      if constexpr (kOp == CompareOp::eq) vectors_[k] = hn::IfThenElseZero(a == b, one);
+      else if constexpr (kOp == CompareOp::ne) vectors_[k] = hn::IfThenZeroElse(a == b, one);
+      else if constexpr (kOp == CompareOp::lt) vectors_[k] = hn::IfThenElseZero(a < b, one);
+      else if constexpr (kOp == CompareOp::le) vectors_[k] = hn::IfThenElseZero(a <= b, one);
+      else if constexpr (kOp == CompareOp::gt) vectors_[k] = hn::IfThenElseZero(a > b, one);
+      else vectors_[k] = hn::IfThenElseZero(a >= b, one);
+    }
+  }
 
   template <class T>
   static HWY_INLINE Vec<float> rounded(Vec<float> x) {
@@ -120,7 +191,8 @@ template <int kVectors>
 HWY_INLINE std::int64_t run_row(std::span<const StripOp> ops, std::int64_t row, std::int64_t column, std::int64_t end) {
   for (; end - column >= (kVectors > 1 ? kVectors * kStep : 1); column += kVectors * kStep) {
     Strip<kVectors> strip(end - column);
-    for (const StripOp& op : ops) {
+    for (const StripOp* next = ops.data(); next != ops.data() + ops.size();) {
+      const StripOp& op = *next++;
       void* operand = op.operand + row * op.row_bytes + column * op.column_bytes;
       switch (op.code) {
         using enum StripOp::Code;
@@ -128,6 +200,8 @@ HWY_INLINE std::int64_t run_row(std::span<const StripOp> ops, std::int64_t row, 
         case load_scalar: strip.fill(operand); break;
         case load_f16: strip.template read<Half>(operand); break;
         case load_bf16: strip.template read<BFloat16>(operand); break;
+        case load_bool: strip.read_flags(operand); break;
+        case store_bool: strip.write_flags(operand); break;
         case store: strip.template write<float>(operand); break;
         case store_f16: strip.template write<Half>(operand); break;
         case store_bf16: strip.template write<BFloat16>(operand); break;
@@ -141,12 +215,24 @@ HWY_INLINE std::int64_t run_row(std::span<const StripOp> ops, std::int64_t row, 
         case mul_scalar: strip.template combine<BinaryOp::mul, true>(operand); break;
         case div: strip.template combine<BinaryOp::div>(operand); break;
         case div_scalar: strip.template combine<BinaryOp::div, true>(operand); break;
+        case compare: strip.template compare<false>(op.comparison, operand); break;
+        case compare_scalar: strip.template compare<true>(op.comparison, operand); break;
+        case choose:
+        case choose_scalar:
+          strip.choose(operand, op.code == choose_scalar,
+                       next->operand + row * next->row_bytes + column * next->column_bytes, next->code == load_scalar);
+          ++next;
+          break;
+        case exp: strip.template apply<UnaryOp::exp>(); break;
+        case silu: strip.template apply<UnaryOp::silu>(); break;
+        case silu_backward: strip.template apply_backward<UnaryOp::silu>(operand); break;
         case call_unary: strip.call(op.kernel, nullptr); break;
         case call_binary: strip.call(op.kernel, operand); break;
         case add_to_operand: strip.add_to(operand); break;
         case fold_add: strip.template fold<BinaryOp::add>(operand); break;
         case fold_max: strip.template fold<BinaryOp::max>(operand); break;
         case fold_min: strip.template fold<BinaryOp::min>(operand); break;
+        default: __builtin_unreachable();  // spares each op a range check
       }
     }
   }

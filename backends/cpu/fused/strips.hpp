@@ -21,9 +21,11 @@ struct StripOp {
     load_scalar,
     load_f16,
     load_bf16,
+    load_bool,
     store,
     store_f16,
     store_bf16,
+    store_bool,
     round_f16,
     round_bf16,
     add,
@@ -34,6 +36,13 @@ struct StripOp {
     mul_scalar,
     div,
     div_scalar,
+    compare,  // gives 1 or 0
+    compare_scalar,
+    choose,  // the operand where the accumulator is not 0, and elsewhere what the next op, a load, gives
+    choose_scalar,
+    exp,
+    silu,
+    silu_backward,
     call_unary,
     call_binary,
     // These leave the accumulator as it is.
@@ -47,6 +56,7 @@ struct StripOp {
   SpanKernel kernel = nullptr;  // of a call
   std::byte* operand = nullptr;
   std::int64_t row_bytes = 0, column_bytes = 0;  // the operand's strides
+  CompareOp comparison{};
 };
 
 /// A reduction along the rows.

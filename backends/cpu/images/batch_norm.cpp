@@ -2,6 +2,7 @@
 
 #include <retape/backends/cpu/images/kernels.hpp>
 #include <retape/backends/cpu/parallel.hpp>
+#include <retape/core/allocator.hpp>
 #include <utility>
 #include <vector>
 
@@ -69,22 +70,23 @@ void normalise_channel(const BatchNormArgs& args, std::int64_t channel) {
   with_floating_type(args.x.dtype, [&]<class T>(T) { normalise<T>(args, channel); });
 }
 
-/// Channels-last: adds rows [begin, end) to each channel's sums. Each block of rows is summed as deviations from its
-/// first row, which avoids cancellation.
+/// For channels-last images and tiny planes, x is seen as a matrix with a row for each batch item, and vectors run
+/// along the rows. This adds rows [begin, end) to each column's sums. Each block of rows is summed as deviations from
+/// its first row, which avoids cancellation.
 template <class T>
 void sum_rows(const BatchNormArgs& args, std::int64_t begin, std::int64_t end, ChannelSums* sums) {
   using A = Accumulator<T>;
   constexpr std::int64_t kRows = 64;
-  const std::int64_t channels = args.x.shape[1];
+  const std::int64_t width = args.x.shape.product(1, 3);
   const T* x = args.x.as<T>();
   const T* dy = args.dy.as<T>();
   for (std::int64_t first = begin; first < end; first += kRows) {
     const std::int64_t rows = std::min(kRows, end - first);
-    for (std::int64_t channel = 0; channel < channels; channel += kLanes<T>) {
-      const std::int64_t left = channels - channel, start = first * channels + channel;
+    for (std::int64_t column = 0; column < width; column += kLanes<T>) {
+      const std::int64_t left = width - column, start = first * width + column;
       const Vec<T> centre = load(x + start, left);
       Vec<T> plain = splat(A{0}), weighted = plain;
-      for (std::int64_t at = start; at < start + rows * channels; at += channels) {
+      for (std::int64_t at = start; at < start + rows * width; at += width) {
         const Vec<T> deviation = load(x + at, left) - centre, term = dy == nullptr ? deviation : load(dy + at, left);
         plain += term;
         weighted = hn::MulAdd(term, deviation, weighted);
@@ -93,24 +95,24 @@ void sum_rows(const BatchNormArgs& args, std::int64_t begin, std::int64_t end, C
       store(plains.data(), plain);
       store(weighteds.data(), weighted);
       for (std::int64_t i = 0; i < std::min(left, kLanes<T>); ++i) {
-        const double shift = static_cast<A>(x[start + i]) - args.pivot<T, A>(channel + i);
-        sums[channel + i] = sums[channel + i] + ChannelSums{plains[i], weighteds[i]}.moved(shift, rows, dy != nullptr);
+        const double shift = static_cast<A>(x[start + i]) - args.pivot<T, A>((column + i) / args.x.shape[2]);
+        sums[column + i] = sums[column + i] + ChannelSums{plains[i], weighteds[i]}.moved(shift, rows, dy != nullptr);
       }
     }
   }
 }
 
-/// `maps` is [4, channels], with the members of ChannelMap.
+/// `maps` is [4, width], with the members of ChannelMap.
 template <class T>
 void map_rows(const BatchNormArgs& args, std::int64_t begin, std::int64_t end, const Accumulator<T>* maps) {
-  const std::int64_t channels = args.x.shape[1];
+  const std::int64_t width = args.x.shape.product(1, 3);
   for (std::int64_t row = begin; row < end; ++row) {
-    for (std::int64_t channel = 0; channel < channels; channel += kLanes<T>) {
-      const std::int64_t left = channels - channel, at = row * channels + channel;
-      const auto* map = maps + channel;
-      Vec<T> value = hn::MulAdd(load(args.x.as<T>() + at, left) - load(map, left), load(map + channels, left),
-                                load(map + 2 * channels, left));
-      if (args.dy) value = hn::MulAdd(load(args.dy.as<T>() + at, left), load(map + 3 * channels, left), value);
+    for (std::int64_t column = 0; column < width; column += kLanes<T>) {
+      const std::int64_t left = width - column, at = row * width + column;
+      const auto* map = maps + column;
+      Vec<T> value = hn::MulAdd(load(args.x.as<T>() + at, left) - load(map, left), load(map + width, left),
+                                load(map + 2 * width, left));
+      if (args.dy) value = hn::MulAdd(load(args.dy.as<T>() + at, left), load(map + 3 * width, left), value);
       store(args.out.as<T>() + at, value, left);
     }
   }
@@ -119,21 +121,26 @@ void map_rows(const BatchNormArgs& args, std::int64_t begin, std::int64_t end, c
 template <class T>
 void normalise_by_rows(const BatchNormArgs& args) {
   using A = Accumulator<T>;
-  const std::int64_t rows = args.x.shape[0], channels = args.x.shape[1], parts = thread_count();
-  std::vector<ChannelSums> sums(parts * channels);
-  parallel_for(args.needs_sums() ? rows : 0, grain_for(channels), [&](std::int64_t begin, std::int64_t end, int part) {
-    sum_rows<T>(args, begin, end, sums.data() + part * channels);
+  const std::int64_t rows = args.x.shape[0], channels = args.x.shape[1], positions = args.x.shape[2],
+                     width = channels * positions;
+  const std::int64_t parts = args.needs_sums() ? thread_count() : 0;
+  std::vector<ChannelSums> sums(parts * width);
+  parallel_for(args.needs_sums() ? rows : 0, grain_for(width), [&](std::int64_t begin, std::int64_t end, int part) {
+    sum_rows<T>(args, begin, end, sums.data() + part * width);
   });
-  std::vector<A> maps(4 * channels);
-  for (std::int64_t channel = 0; channel < channels; ++channel) {
-    ChannelSums total;
-    for (std::int64_t part = 0; part < parts; ++part) total = total + sums[part * channels + channel];
-    const ChannelMap<A> map = args.map<A>(channel, args.pivot<T, A>(channel), total, true);
-    for (std::int64_t at = channel; const A member : {map.centre, map.slope, map.offset, map.gain})
-      maps[std::exchange(at, at + channels)] = member;
-  }
-  parallel_for(args.out ? rows : 0, grain_for(channels),
-               [&](std::int64_t begin, std::int64_t end) { map_rows<T>(args, begin, end, maps.data()); });
+  const Buffer maps(Device::cpu(), 4 * width * sizeof(A));
+  parallel_for(channels, grain_for(32), [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t channel = begin; channel < end; ++channel) {
+      ChannelSums total;
+      for (std::int64_t part = 0; part < parts; ++part)
+        for (std::int64_t i = 0; i < positions; ++i) total = total + sums[part * width + channel * positions + i];
+      const ChannelMap<A> map = args.map<A>(channel, args.pivot<T, A>(channel), total, true);
+      for (std::int64_t at = channel * positions; const A member : {map.centre, map.slope, map.offset, map.gain})
+        std::fill_n(maps.data<A>() + std::exchange(at, at + width), positions, member);
+    }
+  });
+  parallel_for(args.out ? rows : 0, grain_for(width),
+               [&](std::int64_t begin, std::int64_t end) { map_rows<T>(args, begin, end, maps.data<A>()); });
 }
 
 void normalise_rows(const BatchNormArgs& args) {
@@ -152,7 +159,9 @@ HWY_EXPORT(normalise_rows);
 
 void normalise_channels(const BatchNormArgs& args) {
   const Shape& shape = args.x.shape;
-  if (shape[2] == 1) return HWY_DYNAMIC_DISPATCH(normalise_rows)(args);
+  constexpr std::int64_t kTinyPlane = 16, kManyItems = 8;
+  if (shape[2] == 1 || (shape[2] < kTinyPlane && shape[0] >= kManyItems))
+    return HWY_DYNAMIC_DISPATCH(normalise_rows)(args);
   parallel_for(shape[1], grain_for(shape[0] * shape[2]), [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t channel = begin; channel < end; ++channel) HWY_DYNAMIC_DISPATCH(normalise_channel)(args, channel);
   });

@@ -4,8 +4,26 @@
 #include <retape/backends/cpu/parallel.hpp>
 #include <vector>
 
-namespace retape::detail::cpu {
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "retape/backends/cpu/images/pooling.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+// The loops are plain, and compiled for each instruction set so that the compiler can use its widest vectors.
+HWY_BEFORE_NAMESPACE();
+namespace retape::detail::cpu::HWY_NAMESPACE {
 namespace {
+
+/// Calls visit(plane, begin, end) for ranges of output rows, so that the threads can share even a single image.
+template <class Visit>
+void for_each_band(const PoolArgs& args, const Visit& visit) {
+  const std::int64_t rows = args.windows.y.outputs, cost = args.windows.taps() * args.y.shape.product(1, 3) / rows;
+  parallel_for(args.x.shape[0] * rows, grain_for(cost), [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t plane = begin / rows; plane * rows < end; ++plane)
+      visit(plane, static_cast<int>(std::max(begin - plane * rows, std::int64_t{0})),
+            static_cast<int>(std::min(end - plane * rows, rows)));
+  });
+}
 
 template <class Visit>
 void for_each_plane(const PoolArgs& args, const Visit& visit) {
@@ -44,7 +62,7 @@ void maxima_of_planes(const PoolArgs& args) {
       }
     }
   }
-  for_each_plane(args, [&](std::int64_t plane) {
+  for_each_plane(args, [&](std::int64_t plane) HWY_ATTR {
     std::vector<int> spare(args.winners ? 0 : size);
     int* winner = args.winners ? args.winners.as<int>() + plane * size : spare.data();
     const T* in = args.x.as<T>() + plane * windows.inputs();
@@ -70,11 +88,11 @@ template <class T>
 void maxima_of_pixels(const PoolArgs& args) {
   using A = Accumulator<T>;
   const Windows& windows = args.windows;
-  for_each_plane(args, [&](std::int64_t plane) {
+  for_each_band(args, [&](std::int64_t plane, int begin, int end) HWY_ATTR {
     const std::int64_t channels = args.x.shape[2];
     std::vector<int> spare(channels);
     const T* image = args.x.as<T>() + plane * args.x.strides[0];
-    for (int output = 0; output < windows.outputs(); ++output) {
+    for (int output = begin * windows.x.outputs; output < end * windows.x.outputs; ++output) {
       const std::int64_t at = plane * args.y.strides[0] + output * channels;
       int* winner = args.winners ? args.winners.as<int>() + at : spare.data();
       T* largest = args.y.as<T>() + at;
@@ -85,6 +103,14 @@ void maxima_of_pixels(const PoolArgs& args) {
         for (int column = columns.begin; column < columns.end; ++column) {
           const int position = row * windows.x.inputs + column;
           const T* in = image + position * channels;
+          if (!args.winners) {
+#pragma omp simd
+            for (std::int64_t i = 0; i < channels; ++i) {
+              const auto value = static_cast<A>(in[i]), so_far = static_cast<A>(largest[i]);
+              largest[i] = static_cast<T>(beats(value, so_far) ? value : so_far);
+            }
+            continue;
+          }
 #pragma omp simd
           for (std::int64_t i = 0; i < channels; ++i) {
             const auto value = static_cast<A>(in[i]), so_far = static_cast<A>(largest[i]);
@@ -122,10 +148,10 @@ void averages(const PoolArgs& args) {
   const Windows& windows = args.windows;
   const std::int64_t channels = args.x.shape[2], width = windows.x.inputs * channels,
                      results = windows.x.outputs * channels;
-  for_each_plane(args, [&](std::int64_t plane) {
+  for_each_band(args, [&](std::int64_t plane, int begin, int end) HWY_ATTR {
     std::vector<A> columns(width), sums(results);
     const auto taps = static_cast<A>(windows.taps());
-    for (int output = 0; output < windows.y.outputs; ++output) {
+    for (int output = begin; output < end; ++output) {
       std::ranges::fill(columns, A{0});
       std::ranges::fill(sums, A{0});
       const Covered rows(windows.y, output);
@@ -147,7 +173,7 @@ void unpool(const PoolArgs& args) {
   using A = Accumulator<T>;
   const Windows& windows = args.windows;
   const std::int64_t channels = args.x.shape[2], width = windows.x.inputs * channels, size = args.x.strides[0];
-  for_each_plane(args, [&](std::int64_t plane) {
+  for_each_plane(args, [&](std::int64_t plane) HWY_ATTR {
     std::vector<A> sums(size), columns(args.average ? width : 0);
     const T* dy = args.y.as<T>() + plane * args.y.strides[0];
     for (int output = 0; args.average && output < windows.y.outputs; ++output, dy += windows.x.outputs * channels) {
@@ -167,9 +193,7 @@ void unpool(const PoolArgs& args) {
   });
 }
 
-}  // namespace
-
-void pool_images(const PoolArgs& args) {
+void pool_planes(const PoolArgs& args) {
   with_floating_type(args.x.dtype, [&]<class T>(T) {
     if (args.average) averages<T>(args);
     else if (args.x.shape[2] > 1) maxima_of_pixels<T>(args);
@@ -177,8 +201,22 @@ void pool_images(const PoolArgs& args) {
   });
 }
 
-void unpool_images(const PoolArgs& args) {
+void unpool_planes(const PoolArgs& args) {
   with_floating_type(args.x.dtype, [&]<class T>(T) { unpool<T>(args); });
 }
 
+}  // namespace
+}  // namespace retape::detail::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace retape::detail::cpu {
+
+HWY_EXPORT(pool_planes);
+HWY_EXPORT(unpool_planes);
+
+void pool_images(const PoolArgs& args) { HWY_DYNAMIC_DISPATCH(pool_planes)(args); }
+void unpool_images(const PoolArgs& args) { HWY_DYNAMIC_DISPATCH(unpool_planes)(args); }
+
 }  // namespace retape::detail::cpu
+#endif

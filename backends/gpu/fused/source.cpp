@@ -114,7 +114,7 @@ class Writer {
 
   /// Whether a load is hoisted above all arithmetic, so that it is in flight together with the other such loads.
   bool is_loaded_first(int i) const {
-    const bool is_early = tiling_.prefetches || tiling_.loads_early;
+    const bool is_early = tiling_.rows_ahead > 0 || tiling_.loads_early;
     return code_[i].kind == Kind::load && !tiling_.loops_over_row && (levels_[i] != Level::row || is_early);
   }
   /// The hoisted loads that a block repeats for each of its rows, or else those that it does only once.
@@ -228,17 +228,23 @@ class Writer {
     for (const int i : sums) line("{} sums{}[kPacks][kPack] = {{}};", value_type(code_[i].dtype), i);
     line("const Index step = Index(a.parts.value) * kTeams;");
     write_loads(first_loads(false), "x");
-    if (tiling_.prefetches) {
-      for (const int i : first_loads(true)) line("{} next{}[kPacks];", pack_type(i), i);
-      open("const auto prefetch = [&](Index row)");
+    if (tiling_.rows_ahead > 0) {
+      line("constexpr int kAhead = {};", tiling_.rows_ahead);
+      for (const int i : first_loads(true)) line("{} next{}[kAhead][kPacks];", pack_type(i), i);
+      open("const auto prefetch = [&](int slot, Index row)");
       enter_row();
-      write_loads(first_loads(true), "next");
+      write_loads(first_loads(true), "next", "[slot]");
       close(";");
-      line("prefetch(part * kTeams + team);");
+      line("#pragma unroll");
+      line("for (int slot = 0; slot < kAhead; ++slot) prefetch(slot, part * kTeams + team + slot * step);");
     }
     // All of a block's teams run the same number of iterations, because they share barriers.
-    open("for (Index row = part * kTeams + team; row - team < rows; row += step)");
+    const int rows_at_once = std::max(tiling_.rows_ahead, 1);
+    open(fmt::format("for (Index first = part * kTeams; first < rows; first += {} * step)", rows_at_once));
+    open_unrolled(fmt::format("for (int slot = 0; slot < {}; ++slot)", rows_at_once));
+    line("const Index row = first + slot * step + team;");
     write_row();
+    close();
     close();
     open_unrolled("for (int k = 0; k < kPacks; ++k)");
     line("const Index column = first_column + k * (kTeam * kPack);");
@@ -266,32 +272,33 @@ class Writer {
   }
 
   /// With `settled` given, each load runs only if its array's bit in Arguments::settled has that value.
-  void write_loads(const Indices& loads, std::string_view name, std::optional<bool> settled = {}) {
+  void write_loads(const Indices& loads, std::string_view name, std::string_view slot = "",
+                   std::optional<bool> settled = {}) {
     if (loads.empty()) return;
     open_packs();
     for (const int i : loads) {
       const std::string condition =
           settled ? fmt::format("if ((a.settled >> {} & 1) == {:d}) ", code_[i].access, *settled) : "";
-      line("{}{}{}[k].load(p{} + ({}), {});", condition, name, i, i, offset(i), inner_stride(i));
+      line("{}{}{}{}[k].load(p{} + ({}), {});", condition, name, i, slot, i, offset(i), inner_stride(i));
     }
     close();
   }
 
   void write_row() {
     const Indices loads = first_loads(true);
-    if (tiling_.prefetches) {
+    if (tiling_.rows_ahead > 0) {
       open_unrolled("for (int k = 0; k < kPacks; ++k)");
-      for (const int i : loads) line("x{0}[k] = next{0}[k];", i);
+      for (const int i : loads) line("x{0}[k] = next{0}[slot][k];", i);
       close();
-      line("if (row + step < rows) prefetch(row + step);");
+      line("if (row + kAhead * step < rows) prefetch(slot, row + kAhead * step);");
     }
     enter_row();
     if (tiling_.loads_early) {
       line("// Weights are fetched while the kernel before this one still runs.");
-      write_loads(loads, "x", true);
+      write_loads(loads, "x", "", true);
       line("await_previous_kernel();");
-      write_loads(loads, "x", false);
-    } else if (!tiling_.prefetches) {
+      write_loads(loads, "x", "", false);
+    } else if (tiling_.rows_ahead == 0) {
       write_loads(loads, "x");
     }
     for (int phase = 0; phase <= *std::ranges::max_element(phases_); ++phase) write_phase(phase);

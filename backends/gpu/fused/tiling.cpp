@@ -34,7 +34,15 @@ int pack_for(const Program& program) {
     const auto moves_packs = [&](const Instruction& x) {
       return x.access >= 0 && x.kind != Kind::position && is_packed(program, x, pack);
     };
-    if (program.sizes[-1] % pack == 0 && std::ranges::any_of(program.code, moves_packs)) return pack;
+    // Stored one by one, the elements of a thread's pack would each be a separate write to the same sector.
+    const auto splits_sectors = [&](const Instruction& x) {
+      if (x.kind != Kind::store || is_packed(program, x, pack)) return false;
+      const std::int64_t stride = program.accesses[x.access].strides[-1];
+      return stride > 0 && stride <= 4;
+    };
+    if (program.sizes[-1] % pack == 0 && std::ranges::any_of(program.code, moves_packs) &&
+        std::ranges::none_of(program.code, splits_sectors))
+      return pack;
   }
   return 1;
 }
@@ -49,13 +57,29 @@ bool needs_wide_index(const Program& program) {
   return program.sizes.numel() >= kLargestIndex || std::ranges::any_of(program.accesses, reaches_far);
 }
 
-/// The loads that bring new elements for each row and column, and so are what a thread's registers hold.
+/// Whether it is a load that brings new elements for each row and column, and so is what a thread's registers hold.
+bool is_streamed(const Program& program, const Instruction& x) {
+  return (x.kind == Kind::load || x.kind == Kind::gather) &&
+         program.moves(x.access, program.width_begin, program.sizes.rank()) &&
+         (program.width_begin == 0 || program.moves(x.access, 0, program.width_begin));
+}
+
 int streamed_loads(const Program& program) {
-  return static_cast<int>(std::ranges::count_if(program.code, [&](const Instruction& x) {
-    return (x.kind == Kind::load || x.kind == Kind::gather) &&
-           program.moves(x.access, program.width_begin, program.sizes.rank()) &&
-           (program.width_begin == 0 || program.moves(x.access, 0, program.width_begin));
-  }));
+  return static_cast<int>(std::ranges::count_if(program.code, [&](const auto& x) { return is_streamed(program, x); }));
+}
+
+int streamed_bytes(const Program& program, int elements) {
+  int bytes = 0;
+  for (const Instruction& x : program.code) bytes += is_streamed(program, x) ? static_cast<int>(size_of(x.dtype)) : 0;
+  return std::max(bytes, 2) * elements;
+}
+
+/// A GPU starts less than one block a nanosecond, which is the limit if each block moves less than about 4 KiB. So
+/// blocks grow, as long as there are enough of them.
+int block_threads(int bytes_each, std::int64_t all_threads, int multiprocessors) {
+  int threads = 128;
+  while (threads < 512 && threads * bytes_each < 4096 && all_threads >= 32LL * threads * multiprocessors) threads *= 2;
+  return threads;
 }
 
 /// Rounds a team's threads up to a power of two within a warp, or else to whole warps.
@@ -86,9 +110,11 @@ Tiling tiling_for(const Program& program, int warp_size, int multiprocessors) {
   if (reduces_rows) {
     constexpr std::int64_t kWidestInRegisters = 1 << 14, kMostPacks = 8, kShortRow = 16;
     tiling.loops_over_row = program.width() > kWidestInRegisters || row_packs > kLargestTeam * kMostPacks;
-    // Eight lanes read a whole cache line. Where a short row is strided, neighbouring rows share the lines instead.
+    // Eight lanes with wide packs read a whole cache line. Where a short row is strided, neighbouring rows share the
+    // lines instead.
     const bool is_strided = std::ranges::none_of(tiling.packed, std::identity{}) && row_packs <= kShortRow;
-    const std::int64_t threads = std::max(ceil_div(row_packs, packs), std::min<std::int64_t>(row_packs, 8));
+    const std::int64_t threads =
+        std::max(ceil_div(row_packs, packs), std::min<std::int64_t>(row_packs, tiling.pack > 2 ? 8 : 1));
     const std::int64_t most = row_packs <= 4 * 512 ? 512 : kLargestTeam;
     tiling.team = is_strided ? 1 : team_of(std::min(threads, most), warp_size);
     tiling.has_team_of_warps = tiling.team > warp_size;
@@ -97,16 +123,23 @@ Tiling tiling_for(const Program& program, int warp_size, int multiprocessors) {
     tiling.packs =
         column_sums > 0 ? static_cast<int>(std::min<std::int64_t>(packs, ceil_div(row_packs, warp_size))) : packs;
     // Narrow tiles give a block many rows, and so leave few partial sums.
-    const std::int64_t widest = column_sums > 0 ? std::max(warp_size, 64) : 128;
+    const std::int64_t widest = column_sums > 0 ? std::max(warp_size, 64)
+                                                : block_threads(streamed_bytes(program, tiling.pack * tiling.packs),
+                                                                row_packs / tiling.packs, multiprocessors);
     tiling.tiles = ceil_div(row_packs, widest * tiling.packs);
     tiling.team = column_sums > 0 ? team_of(ceil_div(row_packs, tiling.tiles * tiling.packs), warp_size)
                                   : static_cast<int>(widest);
     tiling.tiles = ceil_div(row_packs, tiling.team * tiling.packs);
   }
-  tiling.teams = std::max((column_sums > 0 ? 512 : 128) / tiling.team, 1);
+  const int bytes_each = streamed_bytes(program, tiling.pack * tiling.packs);
+  const int threads = column_sums > 0       ? 512
+                      : program.has_product ? 128
+                                            : block_threads(bytes_each, rows * tiling.team, multiprocessors);
+  tiling.teams = std::max(threads / tiling.team, 1);
   // Of the 128 registers that a thread of such a block has, its packs and sums may take about 80.
   const int held_words = tiling.packs * tiling.pack * (column_sums + loads * (tiling.pack == 8 ? 1 : 2));
-  tiling.prefetches = column_sums > 0 && held_words <= 80;
+  // Of narrow rows, a thread needs several in flight.
+  if (column_sums > 0 && held_words <= 80) tiling.rows_ahead = spread < 8 ? 1 : std::clamp(24 / bytes_each, 1, 8);
   tiling.loops_over_blocks =
       tiling.tiles * program.outer() * (column_sums > 0 ? 1 : ceil_div(program.rows(), tiling.teams)) > kMaxBlocks;
   tiling.loads_early = program.has_product && column_sums == 0 && !tiling.loops_over_row && !tiling.loops_over_blocks &&
@@ -120,8 +153,8 @@ std::string signature(const Program& program, const Tiling& tiling) {
   std::string key;
   const auto add = [&](auto... values) { (key.push_back(static_cast<char>(values)), ...); };
   add(tiling.pack, tiling.packs, tiling.team, tiling.team >> 8, tiling.teams, tiling.teams >> 8, tiling.loops_over_row,
-      tiling.loops_over_blocks, tiling.has_wide_index, tiling.loads_early, tiling.fills_width, program.sizes.rank(),
-      program.rows_begin, program.width_begin);
+      tiling.loops_over_blocks, tiling.has_wide_index, tiling.loads_early, tiling.fills_width, tiling.rows_ahead,
+      program.sizes.rank(), program.rows_begin, program.width_begin);
   for (const Instruction& x : program.code) {
     add(x.kind, x.dtype, x.operation.kind, x.operation.unary, x.operation.binary, x.operation.compare);
     for (const int input : x.inputs) add(input, input >> 8);

@@ -20,7 +20,7 @@ struct Tiling {
   bool has_team_of_warps = false;  // a team is several warps, so row reductions go through shared memory
   bool fills_width = false;        // no thread lies beyond the row's end
   bool leaves_early = false;       // a team beyond the last row returns at once, as no barrier waits for it
-  bool prefetches = false;         // the next row is loaded while the current row is computed
+  int rows_ahead = 0;              // rows that are being loaded while the current row is computed
   bool loads_early = false;        // settled arrays are loaded before await_previous_kernel()
   bool has_wide_index = false;
   std::vector<bool> packed{};  // for each access: whether its packs are contiguous and aligned

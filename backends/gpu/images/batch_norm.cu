@@ -130,19 +130,20 @@ __global__ void RETAPE_LAUNCH_BOUNDS(kBlock, 2)
   partials[(share.column * kWidth + e) * gridDim.y + blockIdx.y] = total;
 }
 
-/// A warp adds up each channel's partial sums, and writes that channel's results and its ChannelMap.
-template <class A>
+/// A warp, or else one thread, adds up each channel's partial sums, and writes that channel's results and its ChannelMap.
+template <class A, bool kByWarp>
 __global__ void RETAPE_LAUNCH_BOUNDS(kBlock, 2)
     publish_kernel(const ChannelSums* partials, int parts, const RETAPE_GRID_CONSTANT BatchNormArgs args) {
+  constexpr int kLanes = kByWarp ? kWarpSize : 1;
+  const int lane = kByWarp ? lane_id() : 0;
   await_previous_kernel();
-  for (std::int64_t channel = grid_thread() / kWarpSize; channel < args.x.shape[1];
-       channel += grid_threads() / kWarpSize) {
+  for (std::int64_t channel = grid_thread() / kLanes; channel < args.x.shape[1]; channel += grid_threads() / kLanes) {
     const double pivot = pivot_of(args, channel);
     ChannelSums sums;
 #pragma unroll 8
-    for (int part = lane_id(); part < parts; part += kWarpSize) sums = sums + partials[channel * parts + part];
-    sums = warp_reduce(sums, Sum{});
-    if (lane_id() == 0) args.map<A>(channel, pivot, sums, true);
+    for (int part = lane; part < parts; part += kLanes) sums = sums + partials[channel * parts + part];
+    if constexpr (kByWarp) sums = warp_reduce(sums, Sum{});
+    if (lane == 0) args.map<A>(channel, pivot, sums, true);
   }
 }
 
@@ -157,7 +158,10 @@ __global__ void RETAPE_LAUNCH_BOUNDS(kBlock, 2)
   if (share.end == 0) return;
   ChannelMap<A> maps[kWidth];
 #pragma unroll
-  for (int e = 0; e < kWidth; ++e) maps[e] = args.maps.as<ChannelMap<A>>()[share.channel(e)];
+  for (int e = 0; e < kWidth; ++e) {
+    const auto member = [&](int i) { return args.member_of_map<A>(i, share.channel(e)); };
+    maps[e] = {member(0), member(1), member(2), member(3)};
+  }
   share.template for_each<kBackward, true>(args, [&](std::int64_t offset, const auto& x, const auto& dy) {
     std::array<A, kWidth> values;
 #pragma unroll
@@ -185,8 +189,10 @@ void normalise(BatchNormArgs args) {
   if (args.needs_sums())
     launch(args.dy ? sums_kernel<Access, true> : sums_kernel<Access, false>, config, partials.data<ChannelSums>(), args,
            columns);
-  launch(publish_kernel<A>, one_thread_each(channels * properties().warp_size), partials.data<ChannelSums>(),
-         args.needs_sums() ? parts : 0, args);
+  const int summed = args.needs_sums() ? parts : 0;
+  const bool by_warp = summed > 8;
+  launch(by_warp ? publish_kernel<A, true> : publish_kernel<A, false>,
+         one_thread_each(channels * (by_warp ? properties().warp_size : 1)), partials.data<ChannelSums>(), summed, args);
   if (args.out) launch(args.dy ? map_kernel<Access, true> : map_kernel<Access, false>, config, args, columns);
 }
 

@@ -35,7 +35,29 @@ auto gather_kernel(std::size_t bytes) {
   return bytes == 2 ? gather_bits<std::uint16_t> : gather_bits<std::uint8_t>;
 }
 
+template <class Value>
+__global__ void search_rows(std::int64_t* places, Elements sorted, Elements values, std::int64_t count,
+                            Divisor row_values, std::int64_t length, bool right) {
+  await_previous_kernel();
+  for (std::int64_t i = grid_thread(); i < count; i += grid_threads()) {
+    std::int64_t row = i;
+    row_values.divide(row);
+    places[i] = place_among(
+        length, [&](std::int64_t k) { return sorted.load<Value>(row * length + k); }, values.load<Value>(i), right);
+  }
+}
+
 }  // namespace
+
+void GpuPrimitives::search(const View& places, const View& sorted, const View& values, bool right) {
+  constexpr int kValuesEach = 4;
+  const std::int64_t count = places.shape.numel();
+  dispatch_value(values.dtype, [&](auto zero) {
+    launch(search_rows<decltype(zero)>, one_thread_each(count < 1 << 20 ? count : count / kValuesEach),
+           places.as<std::int64_t>(), elements(sorted), elements(values), count, Divisor(values.shape[1]),
+           sorted.shape[1], right);
+  });
+}
 
 void GpuPrimitives::gather(const View& out, const View& source, const View& index, int axis) {
   const Indexer indexer(coalesce(out, without_stride(source, axis), index));

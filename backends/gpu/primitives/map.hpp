@@ -31,19 +31,38 @@ struct MapArgs {
   Indexer<kInputs + 1> indexer;
 };
 
+/// The elements that a thread of map_elements has in flight. The formulas in f64 are too long to unroll.
+template <class Value>
+inline constexpr int kElementsEach = std::is_same_v<Value, double> ? 1 : 4;
+
 template <class Value, std::size_t kInputs, class Op>
 __global__ void __launch_bounds__(kMapThreads)
     map_elements(const RETAPE_GRID_CONSTANT MapArgs<Value, kInputs> args, Op op) {
+  constexpr int kEach = kElementsEach<Value>;
   await_previous_kernel();
-  for (std::int64_t i = grid_thread(); i < args.indexer.count(); i += grid_threads()) {
-    const auto offsets = args.indexer.offsets(i);
-    std::array<Value, kInputs> values;
+  for (std::int64_t first = grid_thread(); first < args.indexer.count(); first += kEach * grid_threads()) {
+    std::int64_t out_offsets[kEach];
+    std::uint64_t bits[kEach][kInputs];
 #pragma unroll
-    for (std::size_t k = 0; k < kInputs; ++k) {
-      const MapInput<Value>& input = args.inputs[k];
-      values[k] = input.array.data != nullptr ? input.array.template load<Value>(offsets[k + 1]) : input.number;
+    for (int u = 0; u < kEach; ++u) {
+      if (first + u * grid_threads() >= args.indexer.count()) break;
+      const auto offsets = args.indexer.offsets(first + u * grid_threads());
+      out_offsets[u] = offsets[0];
+#pragma unroll
+      for (std::size_t k = 0; k < kInputs; ++k)
+        if (args.inputs[k].array.data != nullptr) bits[u][k] = args.inputs[k].array.load_bits(offsets[k + 1]);
     }
-    args.out.store(offsets[0], op(values));
+#pragma unroll
+    for (int u = 0; u < kEach; ++u) {
+      if (first + u * grid_threads() >= args.indexer.count()) break;
+      std::array<Value, kInputs> values;
+#pragma unroll
+      for (std::size_t k = 0; k < kInputs; ++k) {
+        const MapInput<Value>& input = args.inputs[k];
+        values[k] = input.array.data != nullptr ? input.array.template value_of<Value>(bits[u][k]) : input.number;
+      }
+      args.out.store(out_offsets[u], op(values));
+    }
   }
 }
 
@@ -176,8 +195,17 @@ struct Map {
   void run_elements(const Op& op) const {
     if (layout.sizes[0] == 0) return;
     const MapArgs<Value, kInputs> rest = args<Value>(layout);
+    const int each = rest.indexer.count() < 1 << 18 ? 1 : kElementsEach<Value>;  // few are better spread over threads
     launch(map_elements<Value, kInputs, Op>,
-           {.grid = capped_blocks(rest.indexer.count(), kMapThreads), .block = kMapThreads, .early = true}, rest, op);
+           {.grid = capped_blocks(rest.indexer.count(), each * kMapThreads), .block = kMapThreads, .early = true}, rest,
+           op);
+  }
+
+  /// Removes the first elements of the innermost axis: all of them, unless it is the only axis.
+  void skip(std::int64_t count) {
+    layout.sizes[0] -= count;
+    for (std::size_t k = 0; k <= kInputs; ++k)
+      arrays[k].data = arrays[k].template as<std::byte>() + count * layout.strides[0][k] * size_of(arrays[k].dtype);
   }
 
  private:
@@ -189,12 +217,6 @@ struct Map {
     std::int64_t count = 1;
     for (int axis = 0; axis < packs.rank; ++axis) count *= packs.sizes[axis];
     return count <= std::int64_t{UINT32_MAX} / kMapThreads * kMapThreads * kMapUnroll;
-  }
-
-  void skip(std::int64_t count) {
-    layout.sizes[0] -= count;
-    for (std::size_t k = 0; k <= kInputs; ++k)
-      arrays[k].data = arrays[k].template as<std::byte>() + count * layout.strides[0][k] * size_of(arrays[k].dtype);
   }
 };
 

@@ -9,6 +9,7 @@ class GpuPrimitives final : public Primitives {
  public:
   void fill(const View& out, Scalar value) override;
   void copy(const View& out, const View& in) override;
+  void copy_each(const View& out, std::int64_t step, const View& in, std::span<void* const> sources) override;
   void unary(UnaryOp op, const View& out, const View& x) override;
   void unary_backward(UnaryOp op, const View& dx, const View& dy, const View& saved) override;
   void binary(BinaryOp op, const View& out, const Operand& a, const Operand& b) override;
@@ -20,9 +21,11 @@ class GpuPrimitives final : public Primitives {
   void reduce(ReduceOp op, const View& out, const View& in, bool accumulate) override;
   void cumsum(const View& out, const View& in, bool reverse) override;
   void topk(const View& values, const View& indices, const View& in, bool largest) override;
+  void search(const View& places, const View& sorted, const View& values, bool right) override;
   void gather(const View& out, const View& source, const View& index, int axis) override;
   void scatter_add(const View& out, const View& source, const View& index, int axis) override;
-  void scatter(const View& out, const View& source, const View& index, int axis) override;
+  void scatter(std::initializer_list<Scattered> pairs, const View& index, int axis) override;
+  void scatter_with(BinaryOp op, const View& out, const View& source, const View& index, int axis) override;
   void take_rows(const View& rows, const View& table, const View& ids) override;
   void add_rows(const View& table, const View& rows, const View& ids) override;
   void gemm(const GemmArgs& args) override;

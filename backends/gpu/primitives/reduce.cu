@@ -20,7 +20,7 @@ struct Reduction {
   std::int64_t outer, n, inner;
   std::int64_t splits = 1, split_size = n;
   int lanes = 1;  // threads along the contiguous axis
-  bool largest = false, accumulate = false;
+  bool largest = false, multiplies = false, accumulate = false;
   double divisor = 1;
   // For argmax and argmin: the original indices of the inputs, if those are partial results, and of the outputs.
   const std::int64_t* in_places = nullptr;
@@ -54,13 +54,15 @@ struct Total {
   }
 };
 
+/// The maximum, the minimum or the product.
 template <class V>
-struct Extreme {
+struct Combined {
   V value;
 
-  __device__ static Extreme identity(const Reduction& r) { return {worst<V>(r.largest)}; }
-  __device__ static Extreme of(V x, std::int64_t /*place*/) { return {x}; }
-  __device__ Extreme with(Extreme other, const Reduction& r) const {
+  __device__ static Combined identity(const Reduction& r) { return {r.multiplies ? V{1} : worst<V>(r.largest)}; }
+  __device__ static Combined of(V x, std::int64_t /*place*/) { return {x}; }
+  __device__ Combined with(Combined other, const Reduction& r) const {
+    if (r.multiplies) return {binary<BinaryOp::mul>(value, other.value)};
     return {r.largest ? binary<BinaryOp::max>(value, other.value) : binary<BinaryOp::min>(value, other.value)};
   }
   __device__ void write(const Reduction& r, std::int64_t to, std::int64_t /*first*/) const { r.out.store(to, value); }
@@ -276,7 +278,7 @@ void run(ReduceOp op, Reduction r, bool may_split) {
       using Access = decltype(access);
       if (sums) run<Access, Total<typename Access::Value>>(shaped, pass);
       else if (places) run<Access, Winner<typename Access::Value>>(shaped, pass);
-      else run<Access, Extreme<typename Access::Value>>(shaped, pass);
+      else run<Access, Combined<typename Access::Value>>(shaped, pass);
     });
   };
   if (r.splits == 1) return run_pass(r);
@@ -300,7 +302,8 @@ void run(ReduceOp op, Reduction r, bool may_split) {
 
 void GpuPrimitives::reduce(ReduceOp op, const View& out, const View& in, bool accumulate) {
   Reduction r{.out = elements(out), .in = elements(in), .outer = in.shape[0], .n = in.shape[1], .inner = in.shape[2]};
-  r.largest = op == ReduceOp::max || op == ReduceOp::argmax;
+  r.largest = combiner_of(op) == BinaryOp::max;
+  r.multiplies = op == ReduceOp::prod;
   r.accumulate = accumulate;
   if (op == ReduceOp::mean) r.divisor = static_cast<double>(r.n);
   if (op == ReduceOp::argmax || op == ReduceOp::argmin) r.out_places = std::exchange(r.out, {}).as<std::int64_t>();

@@ -5,33 +5,90 @@
 namespace retape::detail::gpu {
 namespace {
 
-/// The indexer's views are source, out and index.
 template <class Bits>
-__global__ void scatter_bits(void* out, const void* source, const std::int64_t* index,
-                             const RETAPE_GRID_CONSTANT Indexer<3> indexer, IndexedAxis axis) {
+struct Assign {
+  using Element = Bits;
+  __device__ __forceinline__ static void write(Bits* place, Bits value) { *place = value; }
+};
+
+/// An atomic maximum or minimum, by compare and swap. Values that lose, as most do, need no atomic operation.
+template <class T, BinaryOp kOp>
+struct KeepExtreme {
+  using Element = std::conditional_t<sizeof(T) == 8, unsigned long long, unsigned>;
+  __device__ __forceinline__ static void write(Element* place, Element bits) {
+    for (Element seen = *place;;) {
+      const auto old = std::bit_cast<T>(seen), value = std::bit_cast<T>(bits);
+      // Of two zeros, +0 counts as the larger, so that the order of arrival does not matter.
+      const Element kept = old == value ? (kOp == BinaryOp::max ? seen & bits : seen | bits)
+                                        : std::bit_cast<Element>(binary<kOp>(old, value));
+      if (kept == seen) return;
+      const Element found = atomicCAS(place, seen, kept);
+      if (found == seen) return;
+      seen = found;
+    }
+  }
+};
+
+struct Pair {
+  void* out;
+  const void* source;
+  Indexer<3> indexer;  // over source, out and index
+  IndexedAxis axis;
+};
+
+/// blockIdx.y picks the pair.
+template <class Writer>
+__global__ void scatter_bits(const RETAPE_GRID_CONSTANT Pair first, const RETAPE_GRID_CONSTANT Pair second,
+                             const std::int64_t* index) {
+  using Bits = typename Writer::Element;
+  const auto& [out, source, indexer, axis] = blockIdx.y == 0 ? first : second;
   await_previous_kernel();
   for (std::int64_t i = grid_thread(); i < indexer.count(); i += grid_threads()) {
     const auto offsets = indexer.offsets(i);
     const std::int64_t chosen = index[offsets[2]];
     const Bits bits = static_cast<const Bits*>(source)[offsets[0]];
-    if (axis.admits(chosen)) static_cast<Bits*>(out)[offsets[1] + chosen * axis.stride] = bits;
+    if (axis.admits(chosen)) Writer::write(static_cast<Bits*>(out) + offsets[1] + chosen * axis.stride, bits);
   }
 }
 
-auto scatter_kernel(std::size_t bytes) {
-  if (bytes == 8) return scatter_bits<std::uint64_t>;
-  if (bytes == 4) return scatter_bits<std::uint32_t>;
-  return bytes == 2 ? scatter_bits<std::uint16_t> : scatter_bits<std::uint8_t>;
+using Kernel = decltype(&scatter_bits<Assign<std::uint8_t>>);
+
+Kernel assigning_kernel(std::size_t bytes) {
+  if (bytes == 8) return scatter_bits<Assign<std::uint64_t>>;
+  if (bytes == 4) return scatter_bits<Assign<std::uint32_t>>;
+  return bytes == 2 ? scatter_bits<Assign<std::uint16_t>> : scatter_bits<Assign<std::uint8_t>>;
+}
+
+template <BinaryOp kOp>
+Kernel extreme_kernel(DType dtype) {
+  if (dtype == f32) return scatter_bits<KeepExtreme<float, kOp>>;
+  if (dtype == f64) return scatter_bits<KeepExtreme<double, kOp>>;
+  return dtype == i32 ? scatter_bits<KeepExtreme<std::int32_t, kOp>> : scatter_bits<KeepExtreme<std::int64_t, kOp>>;
+}
+
+void run(Kernel kernel, std::initializer_list<Primitives::Scattered> pairs, const View& index, int axis) {
+  const auto describe = [&](const Primitives::Scattered& pair) {
+    View first_of_line = pair.out;
+    first_of_line.strides[axis] = 0;
+    return Pair{pair.out.data,
+                pair.source.data,
+                Indexer(coalesce(pair.source, first_of_line, index)),
+                {pair.out.shape[axis], pair.out.strides[axis], bad_index_flag("index")}};
+  };
+  LaunchConfig config = one_thread_each(index.shape.numel());
+  config.grid.y = static_cast<unsigned>(pairs.size());
+  launch(kernel, config, describe(*pairs.begin()), describe(*std::rbegin(pairs)), index.as<std::int64_t>());
 }
 
 }  // namespace
 
-void GpuPrimitives::scatter(const View& out, const View& source, const View& index, int axis) {
-  View first_of_line = out;
-  first_of_line.strides[axis] = 0;
-  const Indexer indexer(coalesce(source, first_of_line, index));
-  launch(scatter_kernel(size_of(out.dtype)), one_thread_each(indexer.count()), out.data, source.data,
-         index.as<std::int64_t>(), indexer, {out.shape[axis], out.strides[axis], bad_index_flag("index")});
+void GpuPrimitives::scatter(std::initializer_list<Scattered> pairs, const View& index, int axis) {
+  run(assigning_kernel(size_of(pairs.begin()->out.dtype)), pairs, index, axis);
+}
+
+void GpuPrimitives::scatter_with(BinaryOp op, const View& out, const View& source, const View& index, int axis) {
+  run(op == BinaryOp::max ? extreme_kernel<BinaryOp::max>(out.dtype) : extreme_kernel<BinaryOp::min>(out.dtype),
+      {{out, source}}, index, axis);
 }
 
 }  // namespace retape::detail::gpu

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kBlock = 128;
 constexpr int kHeadsEach = 4;
+constexpr std::int64_t kFewPairs = 1 << 14;
 constexpr double kTurn = 2 * std::numbers::pi;
 
 template <class T>
@@ -71,7 +72,6 @@ struct Rope {
 /// adjacent elements of two adjacent packs.
 template <class T, int N>
 __global__ void RETAPE_LAUNCH_BOUNDS(kBlock, 4) rope_kernel(const RETAPE_GRID_CONSTANT Rope<T> rope) {
-  await_previous_kernel();
   const std::int64_t runs = rope.pairs / N, groups = rope.q.groups + rope.k.groups;
   for (std::int64_t item = grid_thread(); item < rope.items; item += grid_threads()) {
     const std::int64_t pair = item % runs * N, group = item / runs % groups;
@@ -79,6 +79,7 @@ __global__ void RETAPE_LAUNCH_BOUNDS(kBlock, 4) rope_kernel(const RETAPE_GRID_CO
     const Side<T>& side = group < rope.q.groups ? rope.q : rope.k;
     const std::int64_t head = (group < rope.q.groups ? group : group - rope.q.groups) * kHeadsEach;
     const std::int64_t first = rope.interleaved ? 2 * pair : pair, gap = rope.interleaved ? N : rope.pairs;
+    await_previous_kernel();
 
     Pack<T, N> packs[kHeadsEach][2];
 #pragma unroll
@@ -135,7 +136,9 @@ void GpuRowKernels::rope(const RopeArgs& args) {
   dispatch_float(any.dtype, [&](auto zero) {
     using T = decltype(zero);
     constexpr int kSize = kPackSize<T>;
-    const bool packed = pairs % kSize == 0 && holds_packs(args.q, kSize) && holds_packs(args.k, kSize) &&
+    // A decoding step has so few pairs that the latency of computing a pack's angles one after another would count.
+    const bool is_tiny = any.shape[0] * any.shape[2] * (args.q.shape[1] + args.k.shape[1]) * pairs <= kFewPairs;
+    const bool packed = !is_tiny && pairs % kSize == 0 && holds_packs(args.q, kSize) && holds_packs(args.k, kSize) &&
                         holds_packs(args.q_out, kSize) && holds_packs(args.k_out, kSize);
     Rope<T> rope{{args.q, args.q_out}, {args.k, args.k_out}, angles, 0, any.shape[2], pairs, args.interleaved};
     rope.items = any.shape[0] * rope.length * (rope.q.groups + rope.k.groups) * (packed ? pairs / kSize : pairs);

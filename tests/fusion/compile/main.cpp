@@ -18,6 +18,11 @@ struct Collector : Observer {
   explicit Collector(int lanes) : warp_size(lanes) {}
   void group_begins(const FusedGroup& group) override {
     sources.insert(gpu::generate(*group.program, gpu::tiling_for(*group.program, warp_size, 2)));
+    // Only a GPU makes products, whose kernels load their matrices in a way of their own.
+    auto product = *group.program;
+    product.has_product = true;
+    if (product.count(detail::Instruction::Kind::reduce_row) > 0)
+      sources.insert(gpu::generate(product, gpu::tiling_for(product, warp_size, 2)));
   }
 
   int warp_size;
