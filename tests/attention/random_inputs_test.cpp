@@ -223,9 +223,10 @@ TEST_CASE("attention is right for a few queries against many keys", "[device]") 
 }
 
 TEST_CASE("attention's gradients are right where a few tiles of keys serve many queries, or the reverse", "[gpu]") {
-  CHECK(faults_across({{.batch = 1, .heads = 16, .kv_heads = 2, .queries = 130, .keys = 70, .dropout = 0.2},
-                       {.heads = 8, .kv_heads = 1, .queries = 140, .keys = 140, .causal = true, .memory = Memory::heads_inside}},
-                      kMainKinds) == 0);
+  CHECK(faults_across(
+            {{.batch = 1, .heads = 16, .kv_heads = 2, .queries = 130, .keys = 70, .dropout = 0.2},
+             {.heads = 8, .kv_heads = 1, .queries = 140, .keys = 140, .causal = true, .memory = Memory::heads_inside}},
+            kMainKinds) == 0);
   CHECK(faults_across({{.batch = 1, .heads = 1, .queries = 3, .keys = 1030, .mask = Shape{1030}}}, {{bf16, 256}}) == 0);
 }
 

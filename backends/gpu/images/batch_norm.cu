@@ -130,7 +130,8 @@ __global__ void RETAPE_LAUNCH_BOUNDS(kBlock, 2)
   partials[(share.column * kWidth + e) * gridDim.y + blockIdx.y] = total;
 }
 
-/// A warp, or else one thread, adds up each channel's partial sums, and writes that channel's results and its ChannelMap.
+/// A warp, or else one thread, adds up each channel's partial sums, and writes that channel's results and its
+/// ChannelMap.
 template <class A, bool kByWarp>
 __global__ void RETAPE_LAUNCH_BOUNDS(kBlock, 2)
     publish_kernel(const ChannelSums* partials, int parts, const RETAPE_GRID_CONSTANT BatchNormArgs args) {
@@ -192,7 +193,8 @@ void normalise(BatchNormArgs args) {
   const int summed = args.needs_sums() ? parts : 0;
   const bool by_warp = summed > 8;
   launch(by_warp ? publish_kernel<A, true> : publish_kernel<A, false>,
-         one_thread_each(channels * (by_warp ? properties().warp_size : 1)), partials.data<ChannelSums>(), summed, args);
+         one_thread_each(channels * (by_warp ? properties().warp_size : 1)), partials.data<ChannelSums>(), summed,
+         args);
   if (args.out) launch(args.dy ? map_kernel<Access, true> : map_kernel<Access, false>, config, args, columns);
 }
 
