@@ -7,6 +7,7 @@
 #include <retape/backends/gpu/attention/tiers.hpp>
 #include <retape/backends/gpu/sm80/attention_common.hpp>
 #include <retape/backends/gpu/sm80/guest_counters.hpp>
+#include <retape/backends/gpu/vendor/nvidia_prefetch.hpp>
 
 namespace retape::detail::gpu::sm80 {
 namespace {
@@ -70,14 +71,10 @@ __device__ __forceinline__ Chunk load_chunk(const T* at, bool present) {
 
 /// Asks the L2 cache for the rows that a warp will load. That is harmless even if an earlier kernel still writes them.
 template <class T>
-__device__ __forceinline__ void prefetch_rows([[maybe_unused]] StridedRows<T> rows, [[maybe_unused]] int count,
-                                              [[maybe_unused]] int dim) {
-#if __CUDA_ARCH__ >= 900
+__device__ __forceinline__ void prefetch_rows(StridedRows<T> rows, int count, int dim) {
   const bool is_one_run = rows(1) == rows(0) + dim;
   if (lane_id() < (is_one_run ? min(count, 1) : count))
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(rows(lane_id())),
-                 "r"((is_one_run ? count : 1) * dim * 2));
-#endif
+    prefetch_run(rows(lane_id()), (is_one_run ? count : 1) * dim * sizeof(T));
 }
 
 /// The keys that this block attends to, and how many blocks have any.
