@@ -56,7 +56,7 @@ def results(
         yield from map(work, jobs)
         return
     context = multiprocessing.get_context("spawn")
-    process_ids = context.Array("i", count)
+    process_ids: Any = context.Array("i", count)
     pool = ProcessPoolExecutor(count, context, _start, (process_ids, set_up))
     try:
         for future in as_completed([pool.submit(work, job) for job in jobs]):
