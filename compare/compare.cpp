@@ -57,6 +57,7 @@ class Comparison {
 
   std::vector<Row> run() {
     check();
+    settle(device_);
     for (const bool backward : {false, true}) time(backward);
     for (Row& row : rows_)
       if (row.status != Status::does_not_fit) rate(row);

@@ -4,6 +4,7 @@
 #include <retape/core/measure.hpp>
 #include <retape/core/random.hpp>
 #include <retape/ops/ops.hpp>
+#include <thread>
 
 namespace retape::compare::detail {
 namespace {
@@ -77,6 +78,15 @@ Spread Timer::microseconds() const {
   const std::size_t count = sorted.size();
   const double scale = 1e6 / static_cast<double>(calls_);
   return {sorted[count / 4] * scale, sorted[count / 2] * scale, sorted[count - 1 - count / 4] * scale};
+}
+
+void settle(Device device) {
+  constexpr double kClearedBytesPerSecond = 100e9;
+  if (!device.is_gpu()) return;
+  const std::int64_t reserved = device.memory().reserved_bytes;
+  device.release_cached_memory();
+  const auto freed = static_cast<double>(reserved - device.memory().reserved_bytes);
+  std::this_thread::sleep_for(std::chrono::duration<double>(freed / kClearedBytesPerSecond));
 }
 
 std::size_t sets_to_rotate(Device device, std::int64_t bytes) {

@@ -25,6 +25,9 @@ class Timer {
   double spent_ = 0;
 };
 
+/// Gives a GPU's cached memory back, and waits while the driver clears it, which would take bandwidth from a timing.
+void settle(Device device);
+
 /// How many input sets of this size it takes to keep the device's caches from serving them.
 std::size_t sets_to_rotate(Device device, std::int64_t bytes);
 

@@ -128,6 +128,18 @@ def error_of(actual: Tensor, expected: Tensor) -> float:
     return math.inf if math.isnan(error) else error
 
 
+def exact_results(function: Function, x: list[Tensor], upstream: list[Tensor | None]) -> list[Tensor]:
+    """A slower, second opinion. PyTorch's f32 is not always the more accurate side, as with cuDNN's transforms, and
+    f16 cannot hold the gradients of a mean over many rows. So this computes in f64, and rounds gradients as their
+    inputs are."""
+    wide = converted(x, lambda each: each.double() if each.is_floating_point() else each.clone())
+    with timing.untuned():
+        results = [torch.zeros(()) if y is None else y.detach() for y in results_of(function, wide, upstream)]
+    sources = [each for each in x if each.requires_grad and upstream]
+    first = len(results) - len(sources)
+    return results[:first] + [y.to(each.dtype) for y, each in zip(results[first:], sources, strict=True)]
+
+
 def fits(draw: Draw, largest: int) -> bool:
     """Whether PyTorch's expression takes these shapes, and gives results of a sensible size."""
     try:
@@ -238,8 +250,10 @@ def compare(options: argparse.Namespace, seed: int, draw: Draw) -> Findings:
         request = {"op": draw.op, "numbers": draw.numbers, "sets": inputs, "upstream": seeds, "gpu": on_gpu}
         if "error" in (reply := retape.ask(request | {"results": actual})):
             raise RetapeError(reply["error"])
-        error = max(map(error_of, actual, expected))
-        if error > (2e-3 if draw.label.startswith("f32") else 4e-2):
+        error, limit = max(map(error_of, actual, expected)), 2e-3 if draw.label.startswith("f32") else 4e-2
+        if error > limit:
+            error = max(map(error_of, actual, exact_results(function, x, upstream)))
+        if error > limit:
             found.faults.append(f"{name}: relative error {error:.2g}")
         ours.time(str(layout), partial(time_retape, request))
 

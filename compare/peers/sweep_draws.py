@@ -206,13 +206,15 @@ def along_an_axis(dice: Dice) -> Draw:
 
 
 FAMILIES = [attention, attention, row_op, row_op, product, image_op, group_norm, indexing, along_an_axis]
-# The cases that docs/performance.md gives beside the grid of retape-compare, which has no masks or biases.
+# The cases that docs/performance.md gives beside the grid of retape-compare.
 FIXED = [
     attention_of("bf16", (32, 12, 512, 64), 12, 512, "padding"),
     attention_of("bf16", (16, 12, 512, 64), 12, 512, "mask"),
     attention_of("bf16", (16, 12, 512, 64), 12, 512, "bias"),
     attention_of("bf16", (16, 12, 512, 64), 12, 512, "learned bias"),
     attention_of("bf16", (4, 8, 2048, 256), 4, 2048, "causal"),
+    attention_of("bf16", (1, 32, 1, 128), 8, 8192, ""),
+    attention_of("bf16", (32, 32, 1, 128), 8, 8192, ""),
 ]
 
 
