@@ -23,7 +23,7 @@ void check_per_channel(std::string_view name, const Tensor& values, const Tensor
   }
 }
 
-/// A running statistic as the kernel takes it.
+/// A running statistic as the kernel updates it.
 Tensor in_accumulator_dtype(const Tensor& values, const Tensor& x) {
   const TensorOptions wide = accumulator_options(x);
   return !values.defined() || values.dtype() == wide.dtype ? raw_contiguous(values) : raw_clone(values, wide);
@@ -131,7 +131,10 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   check_per_channel("running_var", running_var, x);
   check_per_channel("weight", weight, x);
   check_per_channel("bias", bias, x);
-  const Tensor mean = in_accumulator_dtype(running_mean, x), var = in_accumulator_dtype(running_var, x);
+  const auto for_kernel = [&](const Tensor& values) {
+    return options.training ? in_accumulator_dtype(values, x) : raw_contiguous(values);
+  };
+  const Tensor mean = for_kernel(running_mean), var = for_kernel(running_var);
   const Tensor dense_weight = raw_contiguous(weight), dense_bias = raw_contiguous(bias);
   const Order order{is_channels_last(x)};
   const Tensor dense_x = order.dense(x), statistics = empty({x.size(1), 2}, {f64, x.device()});

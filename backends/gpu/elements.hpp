@@ -112,13 +112,34 @@ void dispatch_value(DType dtype, const F& function) {
   }
 }
 
-// Access policies: a kernel templated on ByPack moves 16 bytes at a time, and on ByElement one element of any dtype.
-// Offsets count elements.
-template <class T>
+/// A number as an element of this dtype stores it.
+inline std::uint64_t bits_of(DType dtype, Scalar number) {
+  const auto real = number.as<double>();
+  if (dtype == f64) return std::bit_cast<std::uint64_t>(real);
+  if (dtype == f32) return std::bit_cast<std::uint32_t>(number.as<float>());
+  if (is_floating(dtype)) return dtype == f16 ? Half(number.as<float>()).bits : BFloat16(number.as<float>()).bits;
+  if (dtype == boolean) return real != 0 ? 1 : 0;
+  const auto integer =
+      static_cast<std::uint64_t>(number.is_integer() ? number.as<std::int64_t>() : convert<std::int64_t>(real));
+  return dtype == i64 ? integer : integer & ((std::uint64_t{1} << 8 * size_of(dtype)) - 1);
+}
+
+/// As dispatch_float, with the unsigned integer of the dtype's size.
+template <class F>
+void dispatch_bits(DType dtype, const F& function) {
+  if (size_of(dtype) == 8) function(std::uint64_t{});
+  else if (size_of(dtype) == 4) function(std::uint32_t{});
+  else if (size_of(dtype) == 2) function(std::uint16_t{});
+  else function(std::uint8_t{});
+}
+
+// Access policies: a kernel templated on ByPack moves a pack at a time, by default of 16 bytes, and on ByElement one
+// element of any dtype. Offsets count elements.
+template <class T, int Width = kPackSize<T>>
 struct ByPack {
   using Value = float;
-  static constexpr int kWidth = kPackSize<T>;
-  using Loaded = Pack<T>;
+  static constexpr int kWidth = Width;
+  using Loaded = Pack<T, kWidth>;
 
   __device__ __forceinline__ static Loaded load(Elements from, std::int64_t i) {
     return load_pack<kWidth>(from.as<T>() + i);

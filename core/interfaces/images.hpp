@@ -87,7 +87,7 @@ struct BatchNormArgs {
   /// is dx. Without out, only the results for each channel are computed.
   View x{}, dy{}, out{};
   View weight{}, bias{};               // [channels], in any floating dtype; optional
-  View running_mean{}, running_var{};  // [channels], in the accumulator dtype; optional
+  View running_mean{}, running_var{};  // [channels], in training in the accumulator dtype; optional
   GradientSink dweight{}, dbias{};     // like the weight and the bias; optional
   View maps{};                         // optional: [4, channels], the members of each ChannelMap
   double* statistics = nullptr;        // [channels, 2]: mean and 1 / deviation, from forward
@@ -122,9 +122,9 @@ struct BatchNormArgs {
       if (publish) deliver(dbias, channel, sums.plain);
     } else {
       const double shift = sums.plain / count;
-      mean = training ? pivot + shift : running_mean.as<A>()[channel];
+      mean = training ? pivot + shift : read(running_mean, channel);
       const double variance =
-          training ? std::max(sums.weighted / count - shift * shift, 0.0) : running_var.as<A>()[channel];
+          training ? std::max(sums.weighted / count - shift * shift, 0.0) : read(running_var, channel);
       rstd = 1 / std::sqrt(variance + eps);
       if (publish) statistics[2 * channel] = mean;
       if (publish) statistics[2 * channel + 1] = rstd;

@@ -33,16 +33,18 @@ std::vector<Layer> small_layers() {
       {{2, 16, 7, 10}, 16, 3, {.stride = 2, .padding = 1, .groups = 16}},
       {{1, 8, 8, 9}, 8, 7, {.padding = 3, .groups = 8}},
       {{2, 5, 7, 11}, 5, {2, 5}, {.stride = {3, 1}, .padding = {1, 3}, .dilation = 2, .groups = 5}},
+      {{2, 3, 9, 10}, 3, {5, 4}, {.stride = {2, 3}, .padding = 2, .dilation = {1, 2}, .groups = 3}},
       {{2, 4, 5, 5}, 8, 3, {.groups = 4}},
       {{1, 17, 3, 2}, 9, 7, {.stride = 3, .padding = {2, 3}}},  // one output pixel
       {{1, 8, 3, 2}, 8, 2, {.padding = 4}},
   };
 }
 
-/// Tiles have 64 or 128 channels by 128, 192 or 256 pixels, and take 32 or 64 terms at a step.
+/// Tiles have 64 or 128 channels by 64, 128, 192 or 256 pixels, and take 32 or 64 terms at a step.
 std::vector<Layer> large_layers() {
   std::vector<Layer> layers{
       {{5, 64, 17, 15}, 64, 3, {.padding = 1}},
+      {{17, 64, 30, 28}, 64, 3, {.padding = 1}},
       {{40, 64, 30, 31}, 64, 3, {.padding = 1}},
       {{33, 136, 28, 28}, 200, 3, {.padding = 1}},
       {{9, 72, 15, 18}, 136, 3, {.stride = 2, .padding = 1}},

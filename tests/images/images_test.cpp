@@ -63,11 +63,21 @@ TEST_CASE("batch norm keeps a small spread about a large mean, and squares f16 w
   CHECK(close(normalised(make({300, -300, 300, -300}, {2, 1, 2}, f16)), {1, -1, 1, -1}));
 }
 
-TEST_CASE("batch norm is right when several blocks share a channel", "[device]") {
-  const Tensor x = randn({7, 3, 211}, {.device = device()}).requires_grad_(), dy = randn_like(x);
+TEST_CASE("batch norm is right whether blocks share a channel or take many", "[device]") {
+  const Shape shape = GENERATE(Shape{7, 3, 211}, Shape{21, 2, 211}, Shape{81, 2, 211}, Shape{2, 3, 4},
+                               Shape{5, 1200, 1}, Shape{700, 40, 1});
+  const Tensor x = randn(shape, {.device = device()}).requires_grad_(), dy = randn_like(x);
   const Tensor centred = x - mean(x, {0, 2}, {.keepdim = true});
   const Tensor expected = centred * rsqrt(mean(square(centred), {0, 2}, {.keepdim = true}) + 1e-5);
   const Tensor y = batch_norm(x, {}, {}, {}, {}, {.training = true});
+  CHECK(close(y, expected));
+  CHECK(close(gradients({y}, {x}, {dy})[0], gradients({expected}, {x}, {dy})[0]));
+}
+
+TEST_CASE("16-bit batch norm is right on planes that hold half packs", "[device]") {
+  const Tensor x = randn({3, 2, 14, 14}, {bf16, device()}).requires_grad_(), dy = randn_like(x);
+  const Tensor y = batch_norm(x, {}, {}, {}, {}, {.training = true});
+  const Tensor expected = batch_norm(x.to(f32), {}, {}, {}, {}, {.training = true}).to(bf16);
   CHECK(close(y, expected));
   CHECK(close(gradients({y}, {x}, {dy})[0], gradients({expected}, {x}, {dy})[0]));
 }

@@ -1,5 +1,5 @@
 // Either pass of batch norm sums over each channel and then maps each element. Blocks write partial sums, which are
-// added in a fixed order.
+// added in a fixed order. Channels-first, one block does both for a channel that is small enough.
 
 #include <retape/backends/gpu/images/kernels.hpp>
 #include <retape/backends/gpu/primitives/indexer.hpp>
@@ -12,6 +12,12 @@ constexpr int kBlock = 256;
 /// The packs that a thread has in flight.
 constexpr int kInFlight = 8;
 
+/// The blocks that share a multiprocessor. Narrow packs need fewer registers, and more threads to keep the memory busy.
+template <class Access>
+constexpr int kResident = sizeof(typename Access::Loaded) < 16 ? 4 : 2;
+template <class Access>
+constexpr int kLargestBlock = kBlock * kResident<Access>;
+
 /// How blocks divide the input, seen as a matrix of packs. Channels-last, a column is one pack of adjacent channels and
 /// a row is a pixel, and a block takes several columns. Channels-first, a column is all the packs of one channel.
 /// Blocks that differ in blockIdx.y divide the rows of the same columns.
@@ -22,9 +28,14 @@ struct Columns {
         rows(x.shape.numel() / width / count),
         pitch(adjacent ? width : x.shape[2]),
         item_rows(adjacent ? 1 : x.shape[2] / width) {
-    const int most_lanes = adjacent ? (width == 1 ? 32 : 8) : 1;
+    // A block's threads go down the rows first, but few rows would leave most of them idle.
+    const std::int64_t most_lanes =
+        adjacent ? std::max<std::int64_t>(width == 1 ? 32 : 8, kBlock / ceil_div(rows, kInFlight / 2)) : 1;
     lanes = static_cast<int>(ceil_div(count, ceil_div(count, most_lanes)));
   }
+
+  /// Whether a block that has all the rows publishes its channels itself: if it has a thread for each.
+  constexpr bool has_few_channels(int width) const { return !adjacent || lanes * width <= kBlock; }
 
   bool adjacent;  // the elements of a pack belong to neighbouring channels
   std::int64_t count, rows, pitch;
@@ -38,7 +49,7 @@ struct Share {
   __device__ __forceinline__ explicit Share(const Columns& all)
       : columns(all),
         lane(static_cast<int>(threadIdx.x) % all.lanes),
-        block_rows(kBlock / all.lanes),
+        block_rows(static_cast<int>(blockDim.x) / all.lanes),
         column(std::int64_t{blockIdx.x} * all.lanes + lane),
         first(std::int64_t{blockIdx.y} * block_rows + threadIdx.x / all.lanes),
         end(column < all.count && static_cast<int>(threadIdx.x) < all.lanes * block_rows ? all.rows : 0) {}
@@ -82,10 +93,51 @@ __device__ __forceinline__ double pivot_of(const BatchNormArgs& args, std::int64
   return args.dy ? args.statistics[2 * channel] : elements(args.x).load<double>(channel * args.x.shape[2]);
 }
 
-/// Writes partial sums [columns, elements of a pack, gridDim.y]. Against cancellation, a thread sums deviations from
-/// its own first row, and then re-centres those sums on the channel's pivot in f64.
+/// One thread's sums. Against cancellation, it sums deviations from its own first row, and then re-centres those sums
+/// on the channel's pivot in f64.
 template <class Access, bool kBackward>
-__global__ void RETAPE_LAUNCH_BOUNDS(kBlock, 2)
+struct ThreadSums {
+  using A = typename Access::Value;
+  static constexpr int kWidth = Access::kWidth;
+
+  __device__ __forceinline__ ThreadSums(const BatchNormArgs& args, const Share<Access>& share) {
+    if (share.end == 0) return;
+    const auto top = Access::load(elements(args.x), share.offset(0));
+    centre = Access::load(elements(args.x), share.offset(std::min(share.first, share.end - 1)));
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e)
+      pivots[e] = kBackward ? args.statistics[2 * share.channel(e)] : (share.columns.adjacent ? top[e] : top[0]);
+    share.template for_each<kBackward, false>(args, [&](std::int64_t /*offset*/, const auto& x, const auto& dy) {
+      ++count;
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) {
+        const A deviation = x[e] - centre[e], term = kBackward ? dy[e] : deviation;
+        plain[e] += term;
+        weighted[e] += term * deviation;
+      }
+    });
+  }
+
+  __device__ __forceinline__ ChannelSums of_element(int e) const {
+    return ChannelSums{plain[e], weighted[e]}.moved(centre[e] - pivots[e], count, kBackward);
+  }
+  /// Channels-first, where all elements of a block belong to one channel.
+  __device__ __forceinline__ ChannelSums of_warp() const {
+    ChannelSums sums;
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e) sums = sums + of_element(e);
+    return warp_reduce(sums, Sum{});
+  }
+
+  typename Access::Loaded centre{};
+  double pivots[kWidth] = {};
+  A plain[kWidth] = {}, weighted[kWidth] = {};
+  int count = 0;
+};
+
+/// Writes partial sums [channels, gridDim.y], or if a block has all the rows, publishes the results.
+template <class Access, bool kBackward>
+__global__ void RETAPE_LAUNCH_BOUNDS(kBlock, kResident<Access>)
     sums_kernel(ChannelSums* partials, const RETAPE_GRID_CONSTANT BatchNormArgs args,
                 const RETAPE_GRID_CONSTANT Columns columns) {
   using A = typename Access::Value;
@@ -93,41 +145,32 @@ __global__ void RETAPE_LAUNCH_BOUNDS(kBlock, 2)
   __shared__ double plains[kWidth][kBlock], weighteds[kWidth][kBlock];
   await_previous_kernel();
   const Share<Access> share(columns);
-  typename Access::Loaded centre{};
-  double pivots[kWidth] = {};
-  if (share.first < share.end) {
-    centre = Access::load(elements(args.x), share.offset(share.first));
-    const auto top = Access::load(elements(args.x), share.offset(0));
-#pragma unroll
-    for (int e = 0; e < kWidth; ++e)
-      pivots[e] = kBackward ? args.statistics[2 * share.channel(e)] : (columns.adjacent ? top[e] : top[0]);
-  }
-  A plain[kWidth] = {}, weighted[kWidth] = {};
-  int count = 0;
-  share.template for_each<kBackward, false>(args, [&](std::int64_t /*offset*/, const auto& x, const auto& dy) {
-    ++count;
+  const ThreadSums<Access, kBackward> own(args, share);
+  if (columns.adjacent) {
 #pragma unroll
     for (int e = 0; e < kWidth; ++e) {
-      const A deviation = x[e] - centre[e], term = kBackward ? dy[e] : deviation;
-      plain[e] += term;
-      weighted[e] += term * deviation;
+      const ChannelSums sums = own.of_element(e);
+      plains[e][threadIdx.x] = sums.plain;
+      weighteds[e][threadIdx.x] = sums.weighted;
     }
-  });
-#pragma unroll
-  for (int e = 0; e < kWidth; ++e) {
-    const ChannelSums sums = ChannelSums{plain[e], weighted[e]}.moved(centre[e] - pivots[e], count, kBackward);
-    plains[e][threadIdx.x] = sums.plain;
-    weighteds[e][threadIdx.x] = sums.weighted;
+  } else {
+    const ChannelSums sums = own.of_warp();
+    if (lane_id() == 0) plains[0][warp_id()] = sums.plain;
+    if (lane_id() == 0) weighteds[0][warp_id()] = sums.weighted;
   }
   __syncthreads();
-  const int e = static_cast<int>(threadIdx.x) / columns.lanes;
-  if (e >= kWidth || share.end == 0) return;
-  ChannelSums total;
+  const int channels = columns.adjacent ? kWidth : 1, terms = columns.adjacent ? share.block_rows : kBlock / kWarpSize;
+#pragma unroll 1
+  for (int e = static_cast<int>(threadIdx.x) / columns.lanes; e < channels && share.end > 0; e += share.block_rows) {
+    ChannelSums total;
 #pragma unroll 8
-  for (int row = 0; row < share.block_rows; ++row)
-    total = total +
-            ChannelSums{plains[e][row * columns.lanes + share.lane], weighteds[e][row * columns.lanes + share.lane]};
-  partials[(share.column * kWidth + e) * gridDim.y + blockIdx.y] = total;
+    for (int term = 0; term < terms; ++term)
+      total = total + ChannelSums{plains[e][term * columns.lanes + share.lane],
+                                  weighteds[e][term * columns.lanes + share.lane]};
+    const std::int64_t channel = share.channel(e);
+    if (gridDim.y > 1 || !columns.has_few_channels(kWidth)) partials[channel * gridDim.y + blockIdx.y] = total;
+    else args.map<A>(channel, pivot_of(args, channel), total, true);
+  }
 }
 
 /// A warp, or else one thread, adds up each channel's partial sums, and writes that channel's results and its
@@ -148,53 +191,100 @@ __global__ void RETAPE_LAUNCH_BOUNDS(kBlock, 2)
   }
 }
 
-/// Applies each channel's affine map. It starts from the last rows, which sums_kernel has left in the L2 cache.
-template <class Access, bool kBackward>
-__global__ void RETAPE_LAUNCH_BOUNDS(kBlock, 2)
-    map_kernel(const RETAPE_GRID_CONSTANT BatchNormArgs args, const RETAPE_GRID_CONSTANT Columns columns) {
-  using A = typename Access::Value;
-  constexpr int kWidth = Access::kWidth;
-  await_previous_kernel();
-  const Share<Access> share(columns);
-  if (share.end == 0) return;
-  ChannelMap<A> maps[kWidth];
-#pragma unroll
-  for (int e = 0; e < kWidth; ++e) {
-    const auto member = [&](int i) { return args.member_of_map<A>(i, share.channel(e)); };
-    maps[e] = {member(0), member(1), member(2), member(3)};
-  }
+/// Applies map_of(e) to element e of each pack. It starts from the last rows, which the sums have left in the cache.
+template <bool kBackward, class Access, class MapOf>
+__device__ __forceinline__ void apply_maps(const BatchNormArgs& args, const Share<Access>& share, const MapOf& map_of) {
   share.template for_each<kBackward, true>(args, [&](std::int64_t offset, const auto& x, const auto& dy) {
-    std::array<A, kWidth> values;
+    std::array<typename Access::Value, Access::kWidth> values;
 #pragma unroll
-    for (int e = 0; e < kWidth; ++e) {
-      values[e] = (x[e] - maps[e].centre) * maps[e].slope + maps[e].offset;
-      if constexpr (kBackward) values[e] += dy[e] * maps[e].gain;
+    for (int e = 0; e < Access::kWidth; ++e) {
+      values[e] = (x[e] - map_of(e).centre) * map_of(e).slope + map_of(e).offset;
+      if constexpr (kBackward) values[e] += dy[e] * map_of(e).gain;
     }
     Access::store(elements(args.out), offset, values);
   });
 }
 
+template <class Access, bool kBackward>
+__global__ void RETAPE_LAUNCH_BOUNDS(kBlock, kResident<Access>)
+    map_kernel(const RETAPE_GRID_CONSTANT BatchNormArgs args, const RETAPE_GRID_CONSTANT Columns columns) {
+  using A = typename Access::Value;
+  await_previous_kernel();
+  const Share<Access> share(columns);
+  if (share.end == 0) return;
+  ChannelMap<A> maps[Access::kWidth];
+#pragma unroll
+  for (int e = 0; e < Access::kWidth; ++e) {
+    const auto member = [&](int i) { return args.member_of_map<A>(i, share.channel(e)); };
+    maps[e] = {member(0), member(1), member(2), member(3)};
+  }
+  apply_maps<kBackward>(args, share, [&](int e) { return maps[e]; });
+}
+
+/// A whole pass over one channel, channels-first.
+template <class Access, bool kBackward>
+__global__ void RETAPE_LAUNCH_BOUNDS(kLargestBlock<Access>, 1)
+    channel_kernel(const RETAPE_GRID_CONSTANT BatchNormArgs args, const RETAPE_GRID_CONSTANT Columns columns) {
+  using A = typename Access::Value;
+  __shared__ double plains[kWarpSize], weighteds[kWarpSize];
+  __shared__ ChannelMap<A> shared_map;
+  await_previous_kernel();
+  const Share<Access> share(columns);
+  const ThreadSums<Access, kBackward> own(args, share);
+  const ChannelSums sums = own.of_warp();
+  if (lane_id() == 0) plains[warp_id()] = sums.plain;
+  if (lane_id() == 0) weighteds[warp_id()] = sums.weighted;
+  __syncthreads();
+  if (warp_id() == 0) {
+    const bool has_warp = threadIdx.x < blockDim.x / kWarpSize;
+    const ChannelSums total =
+        warp_reduce(has_warp ? ChannelSums{plains[lane_id()], weighteds[lane_id()]} : ChannelSums{}, Sum{});
+    if (lane_id() == 0) shared_map = args.map<A>(blockIdx.x, own.pivots[0], total, true);
+  }
+  __syncthreads();
+  apply_maps<kBackward>(args, share, [map = shared_map](int /*element*/) { return map; });
+}
+
+/// False, with nothing done, where three launches that use the whole device would be faster.
+template <class Access>
+bool normalise_whole_channels(const BatchNormArgs& args, const Columns& columns) {
+  const int processors = properties().multiprocessors;
+  int threads = kLargestBlock<Access>;
+  const auto crowds = [&] { return threads > kBlock && columns.count * threads > processors * kLargestBlock<Access>; };
+  while (threads > 64 && (columns.rows <= threads * kInFlight / 4 || crowds())) threads /= 2;
+  const bool fills = 4 * columns.count >= 3 * processors;
+  if (columns.adjacent || !args.needs_sums() || !args.out || columns.rows > threads * kInFlight * (fills ? 12 : 2))
+    return false;
+  launch(args.dy ? channel_kernel<Access, true> : channel_kernel<Access, false>,
+         {.grid = columns.count, .block = threads, .early = true}, args, columns);
+  return true;
+}
+
 template <class Access>
 void normalise(BatchNormArgs args) {
   using A = typename Access::Value;
-  constexpr int kBlocksToFillAProcessor = 2;
+  constexpr int kRoundsOfALaunch = 3;  // a thread loads this many times while another kernel would start
   const Columns columns(args.x, Access::kWidth);
+  if (normalise_whole_channels<Access>(args, columns)) return;
   const std::int64_t channels = args.x.shape[1], across = ceil_div(columns.count, columns.lanes);
-  const std::int64_t down = std::clamp<std::int64_t>(properties().multiprocessors * kBlocksToFillAProcessor / across, 1,
-                                                     ceil_div(columns.rows, kBlock / columns.lanes * kInFlight / 2));
-  const auto parts = static_cast<int>(columns.adjacent ? down : down * Access::kWidth);
+  const std::int64_t rounds = ceil_div(columns.rows, kBlock / columns.lanes * kInFlight / 2);
+  const auto down = static_cast<int>(
+      rounds <= kRoundsOfALaunch
+          ? 1
+          : std::clamp<std::int64_t>(properties().multiprocessors * kResident<Access> / across, 1, rounds));
   const LaunchConfig config{.grid = {across, down}, .block = kBlock, .early = true};
-  const Buffer partials(current_device(), channels * parts * sizeof(ChannelSums));
+  const Buffer partials(current_device(), channels * down * sizeof(ChannelSums));
   const Buffer maps(current_device(), channels * sizeof(ChannelMap<A>));
   if (!args.maps) args.maps.data = maps.data();
   if (args.needs_sums())
     launch(args.dy ? sums_kernel<Access, true> : sums_kernel<Access, false>, config, partials.data<ChannelSums>(), args,
            columns);
-  const int summed = args.needs_sums() ? parts : 0;
+  const int summed = args.needs_sums() ? down : 0;
   const bool by_warp = summed > 8;
-  launch(by_warp ? publish_kernel<A, true> : publish_kernel<A, false>,
-         one_thread_each(channels * (by_warp ? properties().warp_size : 1)), partials.data<ChannelSums>(), summed,
-         args);
+  if (summed != 1 || !columns.has_few_channels(Access::kWidth))
+    launch(by_warp ? publish_kernel<A, true> : publish_kernel<A, false>,
+           one_thread_each(channels * (by_warp ? properties().warp_size : 1)), partials.data<ChannelSums>(), summed,
+           args);
   if (args.out) launch(args.dy ? map_kernel<Access, true> : map_kernel<Access, false>, config, args, columns);
 }
 
@@ -202,6 +292,10 @@ void normalise(BatchNormArgs args) {
 
 void normalise_channels(const BatchNormArgs& args) {
   const std::int64_t contiguous = args.x.shape[args.x.shape[2] == 1 ? 1 : 2];
+  // Planes of 14 by 14 are common, and hold whole packs of 8 bytes.
+  if (size_of(args.x.dtype) == 2 && contiguous % 8 == 4 && is_aligned(args.x.data, 8) && is_aligned(args.dy.data, 8) &&
+      is_aligned(args.out.data, 8))
+    return (args.x.dtype == f16 ? normalise<ByPack<Half, 4>> : normalise<ByPack<BFloat16, 4>>)(args);
   dispatch_packs(args.x.dtype, contiguous, {args.x, args.dy, args.out},
                  [&](auto access) { normalise<decltype(access)>(args); });
 }

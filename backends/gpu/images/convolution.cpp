@@ -82,6 +82,8 @@ Method method_for(const ConvolutionArgs& args) {
   if (args.x.dtype == f64 || !is_countable(args, folding)) return Method::none;
   if (backward && std::max(windows.y.stride, windows.x.stride) > Walk::kMostPhases) return Method::none;
   if (is_depthwise(args)) return Method::depthwise;
+  // A result with a few channels leaves the tiles nearly empty. With im2col the taps fill them, which pays in f32.
+  if (backward && args.x.dtype == f32 && args.x.shape[1] <= 4 && windows.taps() >= 9) return Method::none;
   if constexpr (kNvidiaTiers) {
     const auto walk = backward ? Walk::backward : Walk::forward;
     // Each group takes a tile of its own, which a group with very few channels would leave almost empty.

@@ -115,6 +115,43 @@ __global__ void RETAPE_LAUNCH_BOUNDS(kBlock, 4) depthwise_gather(const RETAPE_GR
   }
 }
 
+/// For fewer channels than fill a pack, as when filtering a picture: one thread for each element, with any strides.
+struct ElementParams {
+  Gather gather;  // as in GatherParams, but nothing is packed
+  PixelGrid planes;
+  SmallDivisor channels, phases_x, phases_y;
+};
+
+template <class T>
+__global__ void depthwise_elements(const RETAPE_GRID_CONSTANT ElementParams p) {
+  const Gather& g = p.gather;
+  await_previous_kernel();
+  if (grid_thread() >= p.planes.count) return;
+  Pixel at = p.planes[static_cast<int>(grid_thread())];
+  const int channel = p.channels.divide(at.image), phase_y = p.phases_y.divide(at.row),
+            phase_x = p.phases_x.divide(at.column);
+  const Taps rows = g.y.taps[phase_y], columns = g.x.taps[phase_x];
+  const View &source = g.source.view, &weight = g.weight;
+  float sum = g.bias ? to_float(g.bias.as<T>()[channel]) : 0;
+  for (int m = 0; m < rows.count; ++m) {
+    const int y = g.y.source(at.row) + rows.offset + m * g.y.offset_step;
+    if (!g.y.holds(y)) continue;
+    int x = g.x.source(at.column) + columns.offset;
+    const T* pixel = source.as<T>() + pixel_offset(source, {at.image, y, x}) + channel * source.strides[1];
+    const T* factor = weight.as<T>() + pixel_offset(weight, {0, rows.first + m * g.y.tap_step, columns.first}) +
+                      channel * weight.strides[1];
+#pragma unroll 4
+    for (int n = 0; n < columns.count; ++n) {
+      const T value = g.x.holds(x) ? *pixel : T{};
+      sum += to_float(value) * to_float(*factor);
+      x += g.x.offset_step;
+      pixel += g.x.offset_step * source.strides[3];
+      factor += g.x.tap_step * weight.strides[3];
+    }
+  }
+  g.result.as<T>()[result_offset(g, at, phase_y, phase_x) + channel * g.result.strides[1]] = from_float<T>(sum);
+}
+
 /// For the weight's gradient, each thread sums one pack of channels under one run of taps: a task. A block has a few
 /// adjacent packs under several runs, which read the same pixels. Its remaining threads repeat those tasks on other
 /// strips.
@@ -192,9 +229,28 @@ View as_one_image(View weight) {
   return weight;
 }
 
+void gather_elements(const ConvolutionArgs& args) {
+  const bool forward = args.pass == kOutput;
+  const View& result = forward ? args.y : args.x;
+  const auto walk = forward ? Walk::forward : Walk::backward;
+  const Gather g{.source = {forward ? args.x : args.y},
+                 .weight = as_one_image(args.weight),
+                 .result = result,
+                 .bias = args.bias,
+                 .y = walk(args.windows.y),
+                 .x = walk(args.windows.x)};
+  const PixelGrid planes(result.shape.product(0, 2), result.shape[2], result.shape[3]);
+  dispatch_float(result.dtype, [&]<class T>(T) {
+    launch(depthwise_elements<T>, {.grid = ceil_div(planes.count, kBlock), .block = kBlock, .early = true},
+           {g, planes, SmallDivisor(result.shape[1]), SmallDivisor(g.x.phases), SmallDivisor(g.y.phases)});
+  });
+}
+
 void gather(const ConvolutionArgs& args) {
   const bool forward = args.pass == kOutput;
   const int width = pack_size(args.x.dtype);
+  if (args.groups() < width && std::max(args.x.shape.numel(), args.y.shape.numel()) < 1 << 30)
+    return gather_elements(args);
   const PackedOperand source(forward ? args.x : args.y, 1, width), weight(as_one_image(args.weight), 1, width);
   const View& result = forward ? args.y : args.x;
   View packed = result;

@@ -11,21 +11,6 @@ void pool_images(const PoolArgs& args);
 void unpool_images(const PoolArgs& args);
 void normalise_channels(const BatchNormArgs& args);
 
-/// Like ByPack, for single elements.
-template <class T>
-struct ByOne {
-  using Value = float;
-  static constexpr int kWidth = 1;
-  using Loaded = Pack<T, 1>;
-
-  __device__ __forceinline__ static Loaded load(Elements from, std::int64_t i) {
-    return load_pack<1>(from.as<T>() + i);
-  }
-  __device__ __forceinline__ static void store(Elements to, std::int64_t i, const Floats<1>& values) {
-    store_floats(to.as<T>() + i, values);
-  }
-};
-
 /// As dispatch_access, for floating images whose contiguous axis has this `length`. Absent images are ignored.
 template <class F>
 void dispatch_packs(DType dtype, std::int64_t length, std::initializer_list<View> images, const F& function) {
@@ -34,7 +19,7 @@ void dispatch_packs(DType dtype, std::int64_t length, std::initializer_list<View
   dispatch_float(dtype, [&](auto zero) {
     using T = decltype(zero);
     if (aligned && length % kPackSize<T> == 0) function(ByPack<T>{});
-    else function(ByOne<T>{});
+    else function(ByPack<T, 1>{});
   });
 }
 

@@ -228,11 +228,12 @@ double estimated_cycles(const Gather& g, const Plan& plan) {
 
 Plan best_plan(const Gather& g) {
   Plan best(g, {128, false, false});
-  for (const int columns : {128, 192, 256}) {
+  for (const int columns : {64, 128, 192, 256}) {
     for (const bool paired : {false, true}) {
       for (const bool shifts : {false, true}) {
-        if ((shifts && columns_for_shifts(g.x) == 0) || (columns > 128 && g.result.dtype == f32)) continue;
+        if ((shifts && columns_for_shifts(g.x) == 0) || (columns != 128 && g.result.dtype == f32)) continue;
         const Plan plan(g, {columns, paired, shifts});
+        if (columns == 64 && plan.tiles > properties().multiprocessors) continue;  // they only fill an idle device
         if (estimated_cycles(g, plan) < estimated_cycles(g, best)) best = plan;
       }
     }
@@ -256,7 +257,7 @@ void run(const Gather& g, const Plan& plan) {
 
 void gather(const Gather& g) {
   const Plan plan = best_plan(g);
-  dispatch_tile(g.result.dtype, plan.tiling.columns, [&]<class T, int Columns>() {
+  dispatch_tile<64>(g.result.dtype, plan.tiling.columns, [&]<class T, int Columns>() {
     g.transposed ? run<T, Columns, true>(g, plan) : run<T, Columns, false>(g, plan);
   });
 }

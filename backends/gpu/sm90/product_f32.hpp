@@ -180,14 +180,16 @@ struct F32Engine {
 template <class Problem>
 using EngineFor = std::conditional_t<sizeof(typename Problem::Element) == 4, F32Engine<Problem>, NarrowEngine<Problem>>;
 
-/// Calls `[&]<class T, int Columns>() { ... }`. Tiles have 128 columns, and in 16 bits may have 192 or 256.
-template <class F>
+/// Calls `[&]<class T, int Columns>() { ... }`. Tiles have 128 columns, and in 16 bits any multiple of 64 from
+/// Narrowest to 256.
+template <int Narrowest = 128, class F>
 void dispatch_tile(DType dtype, int columns, const F& function) {
   dispatch_float(dtype, [&](auto zero) {
     using T = decltype(zero);
     if constexpr (sizeof(T) == 2) {
       if (columns == 256) return function.template operator()<T, 256>();
       if (columns == 192) return function.template operator()<T, 192>();
+      if (columns == Narrowest) return function.template operator()<T, Narrowest>();
     }
     function.template operator()<T, 128>();
   });

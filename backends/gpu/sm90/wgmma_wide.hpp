@@ -34,7 +34,9 @@ __device__ __forceinline__ std::uint64_t descriptor(std::uint32_t operand) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n" n "k16.f32." type "." type " {" registers "}," operands ";" \
                : __VA_ARGS__ : "l"(descriptor(a)), "l"(descriptor(b)), "n"(int{TransposedA}), "n"(int{TransposedB}))
 #define RETAPE_ADD_OF(type)                                                                                       \
-  if constexpr (N == 128)                                                                                         \
+  if constexpr (N == 64)                                                                                          \
+    RETAPE_ADD("64", type, RETAPE_TO_32, "%32, %33, 1, 1, 1, %34, %35", RETAPE_32(0));                            \
+  else if constexpr (N == 128)                                                                                    \
     RETAPE_ADD("128", type, RETAPE_TO_32 "," RETAPE_TO_64, "%64, %65, 1, 1, 1, %66, %67", RETAPE_64(0));          \
   else if constexpr (N == 192)                                                                                    \
     RETAPE_ADD("192", type, RETAPE_TO_32 "," RETAPE_TO_64 "," RETAPE_TO_96, "%96, %97, 1, 1, 1, %98, %99",        \
