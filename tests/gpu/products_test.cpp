@@ -37,6 +37,26 @@ TEST_CASE("a product keeps its last terms at every inner length", "[gpu][large]"
   CHECK(close(weight.grad(), {8}, 0));
 }
 
+TEST_CASE("a long sum into a small result takes its bias, and adds to an earlier gradient", "[gpu][large]") {
+  manual_seed(2);
+  for (const std::int64_t k : {19200, 20000}) {
+    for (const std::int64_t n : {1, 5, 67}) {
+      CAPTURE(k, n);
+      const auto sparse = [](const Shape& shape) {
+        return (randint(-1, 2, shape) * (rand(shape) < 0.1).to(i64)).to(f32);
+      };
+      const Tensor x = sparse({3, k}), weight = sparse({n, k}), bias = sparse({n}) + 2;
+      const auto moved = [](const Tensor& t) { return t.to(device()); };
+      CHECK(equal(linear(moved(x), moved(weight), moved(bias)).to(Device::cpu()), linear(x, weight, bias)));
+
+      const Tensor narrow = moved(zeros({n, 3})).requires_grad_();
+      for (int pass = 0; pass < 2; ++pass)
+        linear(moved(x.transpose(0, 1)), narrow).backward(moved(weight.transpose(0, 1)));
+      CHECK(equal(narrow.grad().to(Device::cpu()), 2 * linear(weight, x)));
+    }
+  }
+}
+
 TEST_CASE("products of random sizes, layouts and dtypes are exact", "[gpu][large]") {
   std::mt19937_64 engine(1);
   manual_seed(1);

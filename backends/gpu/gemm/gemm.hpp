@@ -8,6 +8,8 @@ namespace retape::detail::gpu {
 void portable_gemm(const GemmArgs& args);
 /// In CUDA builds.
 void cublas_gemm(const GemmArgs& args);
+/// In CUDA builds, for a small result of many terms. False, with nothing done, where cuBLASLt alone would be faster.
+bool gemm_with_split_terms(const GemmArgs& args);
 /// In CUDA builds, on Hopper. False, with nothing done, where cuBLASLt would be faster.
 bool f32_gemm_on_tensor_cores(const GemmArgs& args);
 /// In AMD builds, for 16-bit inputs.
