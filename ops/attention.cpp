@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <limits>
 #include <retape/ops/activations.hpp>
 #include <retape/ops/attention_problem.hpp>
@@ -175,9 +176,18 @@ struct Call {
   /// In backward, a GPU's block serves one tile of keys for all the query heads that share it. If such tiles are too
   /// few to fill the device, each query head gets its own copy of the keys and values.
   std::int64_t copies_of_keys(const Tensor& k) const {
-    constexpr std::int64_t kTileKeys = 128, kFewTiles = 48, kManyQueries = 1024;
-    const std::int64_t group = problem.heads / k.size(1), tiles = k.size(0) * k.size(1) * (k.size(2) / kTileKeys + 1);
-    return k.device().is_gpu() && tiles <= kFewTiles && group * problem.queries >= kManyQueries ? group : 1;
+    constexpr double kProcessors = 132, kTileKeys = 128;
+    const std::int64_t group = problem.heads / k.size(1);
+    if (!k.device().is_gpu() || group == 1) return 1;
+    // Estimates in microseconds, from an H100.
+    const double tiles =
+        static_cast<double>(k.size(0) * problem.heads) * std::ceil(static_cast<double>(k.size(2)) / kTileKeys);
+    const double row_bytes =
+        std::ceil(static_cast<double>(k.size(3)) / 64) * 64 * static_cast<double>(size_of(k.dtype()));
+    const double for_a_query = k.dtype() == f32 ? row_bytes / 3200 : (k.size(3) > 128 ? 0.01 : row_bytes / 6400);
+    const double turns = causal ? std::max(tiles / 2 / kProcessors, 1.0) : std::ceil(tiles / kProcessors);
+    const double turns_saved = static_cast<double>(group) - turns;
+    return turns_saved * static_cast<double>(problem.queries) * for_a_query > 3 + tiles * row_bytes / 3200 ? group : 1;
   }
 
   void backward(Backward& step, bool gave_lse) const {

@@ -197,6 +197,7 @@ TEST_CASE("every kernel of attention is right on a problem small enough for race
       {.queries = 1, .keys = 1200},
       {.queries = 130, .keys = 260, .bias = Shape{130, 260}, .mask = Shape{130, 260}, .mask_block = 128},
       {.queries = 520, .keys = 9},
+      {.queries = 70, .keys = 9, .dropout = 0.2},
       {.queries = 70, .keys = 70, .query_offsets = {0, 3, 70}, .key_offsets = {0, 66, 70}},
   };
   for (Trial& trial : trials) trial.batch = trial.heads = 1;
@@ -228,6 +229,28 @@ TEST_CASE("attention's gradients are right where a few tiles of keys serve many 
              {.heads = 8, .kv_heads = 1, .queries = 140, .keys = 140, .causal = true, .memory = Memory::heads_inside}},
             kMainKinds) == 0);
   CHECK(faults_across({{.batch = 1, .heads = 1, .queries = 3, .keys = 1030, .mask = Shape{1030}}}, {{bf16, 256}}) == 0);
+}
+
+TEST_CASE("attention is right where one block holds all the keys", "[gpu]") {
+  for (const std::int64_t n : full_suite() ? List{1, 17, 49, 64, 65, 128} : List{17}) {
+    CHECK(
+        faults_across({{.queries = n, .keys = n, .causal = true, .lse = true, .memory = Memory::fused},
+                       {.queries = 49, .keys = n, .bias = Shape{2, 49, n}, .mask = Shape{2, 1, 49, n}},
+                       {.queries = 33, .keys = n, .bias = Shape{2, 2, 33, n}, .f32_bias = true, .deterministic = true},
+                       {.heads = 6, .kv_heads = 2, .queries = 70, .keys = n, .key_lengths = {0, n - 1}, .sinks = true},
+                       {.queries = 65, .keys = n, .window = 5, .scale = -0.3, .value_dim = 24}},
+                      {{bf16, 32}, {f16, 64}, {bf16, 96}}) == 0);
+  }
+}
+
+TEST_CASE("attention is right where blocks split the keys, and where a bias is read only once", "[gpu][large]") {
+  CHECK(
+      faults_across({{.batch = 1, .heads = 4, .kv_heads = 2, .queries = 130, .keys = 1100, .causal = true, .lse = true},
+                     {.queries = 70, .keys = 1030, .bias = Shape{70, 1030}, .mask = Shape{2, 1, 1, 1030}},
+                     {.queries = 200, .keys = 1030, .window = 90, .dropout = 0.2},
+                     {.queries = 131, .keys = 262, .bias = Shape{2, 2, 131, 262}},
+                     {.queries = 300, .keys = 130, .causal = true, .bias = Shape{2, 300, 130}, .mask = Shape{130}}},
+                    {{bf16, 64}, {f16, 128}, {bf16, 256}, {f32, 64}, {f32, 96}, {f32, 256}}) == 0);
 }
 
 TEST_CASE("the options of attention are right in random mixes", "[device]") {

@@ -13,13 +13,26 @@ bool is_many_and_short(const AttentionArgs& args) {
          std::max(args.q.shape[2], args.k.shape[2]) <= kLongest * std::max<std::int64_t>(args.visibility.packed, 1);
 }
 
+/// Once their larger tiles are mostly full, the other kernels win on all but small problems.
+bool suits_short_forward(const AttentionArgs& args) {
+  const std::int64_t tiles = args.q.shape.product(0, 2) * ceil_div(args.q.shape[2], 64);
+  return std::min(args.q.shape[2], args.k.shape[2]) <= 64 || tiles <= 3 * properties().multiprocessors;
+}
+
+/// One block walks all the queries of a KV head, so those must be few unless the heads are many.
+bool suits_short_backward(const AttentionArgs& args) {
+  const std::int64_t steps = args.q.shape[1] / args.k.shape[1] * ceil_div(args.q.shape[2], 64);
+  return steps <= 4 || args.k.shape.product(0, 2) >= properties().multiprocessors;
+}
+
 class GpuAttention : public AttentionKernels {
  public:
   void forward(const AttentionArgs& args) override {
     if constexpr (kNvidiaTiers) {
       if (tier() >= Tier::mma && sm80::serves_attention(args)) {
         if (sm80::serves_decoding(args)) return sm80::attention_decode(args);
-        const bool hopper = tier() == Tier::hopper && sm90::serves_attention(args) && !sm80::is_decoding(args);
+        if (sm80::serves_short(args) && suits_short_forward(args)) return sm80::short_attention_forward(args);
+        const bool hopper = tier() == Tier::hopper && sm90::serves_attention(args) && !sm80::splits_keys(args);
         return hopper ? sm90::attention_forward(args) : sm80::attention_forward(args);
       }
     }
@@ -29,6 +42,8 @@ class GpuAttention : public AttentionKernels {
   void backward(const AttentionArgs& args, const AttentionGradients& gradients) override {
     if constexpr (kNvidiaTiers) {
       if (tier() >= Tier::mma && sm80::serves_attention(args)) {
+        if (sm80::serves_short(args, gradients) && suits_short_backward(args))
+          return sm80::short_attention_backward(args, gradients);
         const bool hopper = tier() == Tier::hopper && sm90::serves_attention(args) &&
                             sm90::serves_attention(args, gradients) && !is_many_and_short(args);
         return hopper ? sm90::attention_backward(args, gradients) : sm80::attention_backward(args, gradients);

@@ -7,7 +7,7 @@
 
 namespace retape::detail::gpu {
 
-inline BadIndexFlag bad_sequence_flag() { return bad_index_flag("a key length or sequence offset"); }
+inline BadIndexFlag bad_sequence_flag() { return bad_index_flag("a key length or sequence offset is out of range"); }
 
 /// For any GPU and any arguments, on AMD's matrix cores where there are some.
 void portable_attention_forward(const AttentionArgs& args);
@@ -18,8 +18,12 @@ namespace sm80 {
 bool serves_attention(const AttentionArgs& args);
 bool serves_decoding(const AttentionArgs& args);
 void attention_decode(const AttentionArgs& args);
-/// Whether there are so few queries that heads share a tile and blocks split the keys.
-bool is_decoding(const AttentionArgs& args);
+bool serves_short(const AttentionArgs& args);
+void short_attention_forward(const AttentionArgs& args);
+bool serves_short(const AttentionArgs& args, const AttentionGradients& gradients);
+void short_attention_backward(const AttentionArgs& args, const AttentionGradients& gradients);
+/// Whether there are so few queries that blocks split the keys.
+bool splits_keys(const AttentionArgs& args);
 void attention_forward(const AttentionArgs& args);
 void attention_backward(const AttentionArgs& args, const AttentionGradients& gradients);
 }  // namespace sm80

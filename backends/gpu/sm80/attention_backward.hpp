@@ -41,11 +41,51 @@ inline int key_splits(const AttentionArgs& args, std::int64_t blocks) {
 /// With f32 heads beyond 128, the tiles of four warps fit only the largest shared memories.
 template <class T, int Dim>
 using TwoWarpLayout = Layout<T, Dim, 1, 16, true, WarpProducts, 2>;
-inline bool has_room_for_widest_tiles() { return tier() == Tier::hopper && properties().shared_limit >= 200 << 10; }
+inline bool has_room_for_widest_tiles() { return tier() == Tier::hopper && properties().shared_limit >= 208 << 10; }
 
-/// Wider heads are done in slices, by separate blocks, because the sums would not fit the registers.
+/// f32 tiles leave room for few blocks, so pairs of warps help where a multiprocessor has only one.
+template <class T, int Dim>
+using PairedLayout = Layout<T, Dim, 1, 4096 / Dim, true, WarpProducts, 4, true>;
+inline bool pairs_warps(const View& kept) {
+  return kept.shape.product(0, 2) * ceil_div(kept.shape[2], 64) <= properties().multiprocessors;
+}
+
+/// One warp of a pair multiplies the first two tiles and the other the last two, and each gets both products.
 template <class L>
-inline constexpr int kSliceColumns = std::min(L::kDim, 128);
+struct PairedProducts {
+  using Product = Fragment<L::kBlock>[1];
+  float products[L::kPaired ? L::kThreads * Fragment<L::kBlock>::kSize : 1];
+
+  __device__ __forceinline__ void multiply(Product& first, const typename L::KeptTile& a,
+                                           const typename L::StreamedTile& b, Product& second,
+                                           const typename L::KeptTile& c, const typename L::StreamedTile& d) {
+    const bool leads = warp_id() % 2 == 0;
+    Product own;
+    multiply_abt<typename L::Products>(own, leads ? a : c, L::warp_row(), leads ? b : d);
+#pragma unroll
+    for (int i = 0; i < own[0].kSize; ++i) products[i * L::kThreads + threadIdx.x] = own[0].at[i];
+    asm volatile("bar.sync %0, 64;" ::"r"(1 + warp_id() / 2) : "memory");
+#pragma unroll
+    for (int i = 0; i < own[0].kSize; ++i) {
+      const float other = products[i * L::kThreads + (threadIdx.x ^ kWarpSize)];
+      first[0].at[i] = leads ? own[0].at[i] : other;
+      second[0].at[i] = leads ? other : own[0].at[i];
+    }
+  }
+};
+
+/// Wider heads are done in slices, because the sums would not fit the registers: by the two warps of a pair, or else by
+/// separate blocks.
+template <class L>
+inline constexpr int kSliceColumns = L::kPaired ? L::kDim / 2 : std::min(L::kDim, 128);
+template <class L>
+inline constexpr int kSliceBlocks = L::kPaired ? 1 : L::kDim / kSliceColumns<L>;
+
+template <class L>
+__device__ __forceinline__ int first_column_of_slice() {
+  if constexpr (L::kPaired) return uniform(warp_id() % 2) * kSliceColumns<L>;
+  else return kSliceBlocks<L> > 1 ? blockIdx.y * kSliceColumns<L> : 0;
+}
 
 template <class L>
 __device__ __forceinline__ float recomputed_weight(float score, float factor, float shift, float lse) {

@@ -9,8 +9,10 @@
 namespace retape::detail::gpu::sm80 {
 
 /// A warp owns `Bands` times 16 rows and takes `Block` columns a step. General kernels serve every option and
-/// alignment; the fast kernels serve neither, and spend the registers on larger tiles.
-template <class T, int Dim, int Bands, int Block, bool General, class Multiplier = WarpProducts, int Warps = 4>
+/// alignment; the fast kernels serve neither, and spend the registers on larger tiles. In a `Paired` layout two warps
+/// own the same rows, and each sums half of the columns of their gradients.
+template <class T, int Dim, int Bands, int Block, bool General, class Multiplier = WarpProducts, int Warps = 4,
+          bool Paired = false>
 struct Layout {
   static_assert(Bands == 1 || !General);
   using Element = T;
@@ -19,8 +21,9 @@ struct Layout {
   static constexpr int kBands = Bands;
   static constexpr int kBlock = Block;
   static constexpr bool kGeneral = General;
-  static constexpr int kThreads = Warps * kWarpSize;
-  static constexpr int kResident = 2;  // blocks that share a multiprocessor
+  static constexpr bool kPaired = Paired;
+  static constexpr int kThreads = (Paired ? 2 : 1) * Warps * kWarpSize;
+  static constexpr int kResident = Paired ? 1 : 2;  // blocks that share a multiprocessor
   static constexpr int kWarpRows = 16 * Bands;
   static constexpr int kRows = Warps * kWarpRows;
   /// The rows that one mma.sync or wgmma covers together, which can therefore skip a block of columns only together.
@@ -30,7 +33,7 @@ struct Layout {
   using KeptTile = Tile<T, kRows, Dim, kThreads, Products::kTileAlignment>;
   using StreamedTile = Tile<T, Block, Dim, kThreads, Products::kTileAlignment>;
 
-  __device__ __forceinline__ static int warp_row() { return uniform(warp_id()) * kWarpRows; }
+  __device__ __forceinline__ static int warp_row() { return uniform(warp_id() / (Paired ? 2 : 1)) * kWarpRows; }
   __device__ __forceinline__ static int team_row() { return warp_row() / kTeamRows * kTeamRows; }
 };
 
@@ -99,15 +102,25 @@ __device__ __forceinline__ void make_scores(Fragment<L::kBlock>& scores, const A
   if (!covered) mask(scores, band, rows, column);
   if constexpr (L::kGeneral) {
     // The band has hidden all that lies outside the tensors.
-    if (args.mask && terms.mask == nullptr) {
+    // Hidden scores read the first element, so that no load waits for the branch before it.
+    const auto for_each_term = [&]<class Term>(const View& x, const Term* data, const auto& apply) {
+      constexpr int kAtOnce = 8;
 #pragma unroll
-      for (int i = 0; i < scores.kSize; ++i)
-        if (scores.at[i] != -INFINITY && !args.mask.as<bool>()[site.in(args.mask, i)]) scores.at[i] = -INFINITY;
-    }
+      for (int first = 0; first < scores.kSize; first += kAtOnce) {
+        Term loaded[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i)
+          loaded[i] = data[scores.at[first + i] != -INFINITY ? site.in(x, first + i) : 0];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i)
+          scores.at[first + i] = scores.at[first + i] != -INFINITY ? apply(scores.at[first + i], loaded[i]) : -INFINITY;
+      }
+    };
+    if (args.mask && terms.mask == nullptr)
+      for_each_term(args.mask, args.mask.as<bool>(),
+                    [](float score, bool visible) { return visible ? score : -INFINITY; });
     const auto add_bias = [&](const auto* bias) {
-#pragma unroll
-      for (int i = 0; i < scores.kSize; ++i)
-        if (scores.at[i] != -INFINITY) scores.at[i] += to_float(bias[site.in(args.bias, i)]);
+      for_each_term(args.bias, bias, [](float score, auto term) { return score + to_float(term); });
     };
     if (!args.bias || terms.bias != nullptr) return;
     if (args.bias.dtype == f32) add_bias(args.bias.as<float>());

@@ -1,7 +1,7 @@
-// Attention for at most 16 queries to a KV head, in one launch. Each warp streams its own keys and values from global
-// memory straight into the operands of mma.sync, and the warps' results are merged in shared memory. A long context is
-// split between blocks (Flash-Decoding), and the last block to finish merges their results. How many blocks take part
-// is decided on the device, from the actual number of keys.
+// Attention for at most 16 queries to a KV head, in one launch. Each warp copies its own next keys and values to shared
+// memory while it multiplies the current ones, and the warps' results are merged at the end. A long context is split
+// between blocks (Flash-Decoding), and the last block to finish merges their results. How many blocks take part is
+// decided on the device, from the actual number of keys.
 
 #include <optional>
 #include <retape/backends/gpu/attention/tiers.hpp>
@@ -64,11 +64,6 @@ struct alignas(16) Chunk {
   std::uint32_t words[4];
 };
 
-template <class T>
-__device__ __forceinline__ Chunk load_chunk(const T* at, bool present) {
-  return present ? *reinterpret_cast<const Chunk*>(at) : Chunk{};
-}
-
 /// Asks the L2 cache for the rows that a warp will load. That is harmless even if an earlier kernel still writes them.
 template <class T>
 __device__ __forceinline__ void prefetch_rows(StridedRows<T> rows, int count, int dim) {
@@ -76,6 +71,32 @@ __device__ __forceinline__ void prefetch_rows(StridedRows<T> rows, int count, in
   if (lane_id() < (is_one_run ? min(count, 1) : count))
     prefetch_run(rows(lane_id()), (is_one_run ? count : 1) * dim * sizeof(T));
 }
+
+/// A warp's keys or values of one round, swizzled so that neither Operands::load_keys nor load_values has bank
+/// conflicts.
+template <class T, int Dim>
+struct StagedRows {
+  static constexpr int kRowChunks = Dim / 8, kChunks = 256;
+  Chunk chunks[kChunks];
+
+  static constexpr int place(int key, int column) { return key * kRowChunks + (column / 8 ^ (key & 6) ^ key % 2 * 4); }
+  __device__ __forceinline__ Chunk operator()(int key, int column) const { return chunks[place(key, column)]; }
+
+  /// What lies beyond `count` rows or `dim` columns becomes 0. Each row is read once, so the L2 cache may drop it
+  /// first.
+  __device__ __forceinline__ void start_copy(StridedRows<T> rows, int count, int dim) {
+    std::uint64_t policy = 0;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+#pragma unroll
+    for (int first = 0; first < kChunks; first += kWarpSize) {
+      const int key = first / kRowChunks + lane_id() / kRowChunks, column = lane_id() % kRowChunks * 8;
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
+                       shared_address(&chunks[place(key, column)])),
+                   "l"(rows(key) + column), "r"(key < count && column < dim ? 16 : 0), "l"(policy)
+                   : "memory");
+    }
+  }
+};
 
 /// The keys that this block attends to, and how many blocks have any.
 struct Share {
@@ -103,22 +124,24 @@ struct Operands {
 #pragma unroll
     for (int c = 0; c < Dim / 32; ++c) {
       const int column = 32 * c + lane_id() % 4 * 8;
-      q[half][c] = load_chunk(row + column, present && column < dim);
+      q[half][c] = present && column < dim ? *reinterpret_cast<const Chunk*>(row + column) : Chunk{};
     }
   }
-  __device__ __forceinline__ void load_keys(StridedRows<T> rows, int count, int dim) {
+  /// `chunk_at(key, column)` gives eight columns of one of the warp's keys.
+  template <class ChunkAt>
+  __device__ __forceinline__ void load_keys(const ChunkAt& chunk_at) {
 #pragma unroll
-    for (int i = 0; i < kKeys / 8 * Dim / 32; ++i) {
-      const int key = fragment_row(i / (Dim / 32)), column = i % (Dim / 32) * 32 + lane_id() % 4 * 8;
-      k[i / (Dim / 32)][i % (Dim / 32)] = load_chunk(rows(key) + column, key < count && column < dim);
-    }
+    for (int i = 0; i < kKeys / 8 * Dim / 32; ++i)
+      k[i / (Dim / 32)][i % (Dim / 32)] =
+          chunk_at(fragment_row(i / (Dim / 32)), i % (Dim / 32) * 32 + lane_id() % 4 * 8);
   }
-  __device__ __forceinline__ void load_values(StridedRows<T> rows, int count, int dim) {
+  template <class ChunkAt>
+  __device__ __forceinline__ void load_values(const ChunkAt& chunk_at) {
 #pragma unroll
     for (int i = 0; i < kKeys / 4 * Dim / 64; ++i) {
       const int step = i / 4 / (Dim / 64), panel = i / 4 % (Dim / 64);
-      const int key = 16 * step + i % 4 / 2 * 8 + fragment_column() + i % 2, column = 64 * panel + lane_id() / 4 * 8;
-      v[step][panel][i % 4] = load_chunk(rows(key) + column, key < count && column < dim);
+      v[step][panel][i % 4] =
+          chunk_at(16 * step + i % 4 / 2 * 8 + fragment_column() + i % 2, 64 * panel + lane_id() / 4 * 8);
     }
   }
 
@@ -158,7 +181,7 @@ struct Operands {
 
 template <class T, int Dim>
 __global__ void __launch_bounds__(kMostWarps* kWarpSize, 1) attention_decode_kernel(const __grid_constant__ Params p) {
-  constexpr int kKeys = Operands<T, Dim>::kKeys, kQuads = Dim / 4, kPrefetchedRounds = 2;
+  constexpr int kKeys = Operands<T, Dim>::kKeys, kQuads = Dim / 4;
   const AttentionArgs& args = p.args;
   const int fold = group_size(args), queries = static_cast<int>(args.q.shape[2]), rows = fold * queries;
   const int kv_heads = static_cast<int>(args.k.shape[1]), warps = blockDim.x / kWarpSize;
@@ -170,11 +193,9 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 1) attention_decode_ker
   // Lengths in memory may not be read before the previous kernel has ended.
   if (args.visibility.key_lengths == nullptr && args.visibility.query_start == nullptr) {
     const Share early(Band::of_queries(args.visibility.sequence(batch)).seen(queries), round);
-    for (int i = 0; i < kPrefetchedRounds; ++i) {
-      const int key = early.begin + i * round + warp_id() * kKeys, count = min(early.end - key, kKeys);
-      prefetch_rows(rows_from<T>(args.k, batch, kv_head, key), count, dim);
-      prefetch_rows(rows_from<T>(args.v, batch, kv_head, key), count, value_dim);
-    }
+    const int key = early.begin + warp_id() * kKeys, count = min(early.end - key, kKeys);
+    prefetch_rows(rows_from<T>(args.k, batch, kv_head, key), count, dim);
+    prefetch_rows(rows_from<T>(args.v, batch, kv_head, key), count, value_dim);
   }
   Operands<T, Dim> operands;
   await_previous_kernel();
@@ -191,13 +212,26 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 1) attention_decode_ker
 
   OnlineSoftmax<Units::exact> softmax;
   Fragment<Dim> out = {};
+  auto* const staged = dynamic_shared<StagedRows<T, Dim>>() + 2 * warp_id();
+  // One round of copies in flight keeps the memory busy, and more make it slower.
+  const auto start_copies = [&](int first) {
+    if (first < end) {
+      staged[0].start_copy(rows_from<T>(args.k, batch, kv_head, first), end - first, dim);
+      staged[1].start_copy(rows_from<T>(args.v, batch, kv_head, first), end - first, value_dim);
+    }
+    commit_copies();
+  };
   int key = begin + warp_id() * kKeys;
-  operands.load_keys(rows_from<T>(args.k, batch, kv_head, key), end - key, dim);
-  operands.load_values(rows_from<T>(args.v, batch, kv_head, key), end - key, value_dim);
+  start_copies(key);
 #pragma unroll 1
   for (; key < end; key += round) {
+    await_copies<0>();
+    sync_warp();
+    operands.load_keys(staged[0]);
+    operands.load_values(staged[1]);
+    sync_warp();
+    start_copies(key + round);
     Fragment<kKeys> scores = operands.scores();
-    operands.load_keys(rows_from<T>(args.k, batch, kv_head, key + round), end - key - round, dim);
     const ScoreSite<false> site{batch, {heads[0], heads[1]}, {positions[0], positions[1]}, key};
     make_scores<Layout<T, Dim, 1, kKeys, true>>(scores, args, {}, static_cast<float>(args.scale), band, positions, key,
                                                 false, site);
@@ -206,9 +240,9 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 1) attention_decode_ker
     PackedFragment<kKeys> weights;
     pack<T>(weights, scores);
     operands.add_values(out, weights);
-    operands.load_values(rows_from<T>(args.v, batch, kv_head, key + round), end - key - round, value_dim);
   }
   softmax.finish(1);
+  __syncthreads();  // the results take the place of the staged rows
 
   const Parts shared{dynamic_shared<float4>(), dynamic_shared<float2>() + 2 * warps * rows * kQuads};
 #pragma unroll
@@ -278,11 +312,14 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 1) attention_decode_ker
   }
 }
 
-/// The fewest splits of the keys for which the grid fills at least 90% of its waves.
+/// Into how many parts to split the keys. A part of a wave of blocks still keeps the memory busy, so once there are
+/// several waves, only long contexts repay the merging.
 int parts_for(std::int64_t heads, std::int64_t resident, std::int64_t rounds) {
-  const std::int64_t most = heads <= kMostSplitHeads && rounds > 2 ? std::min<std::int64_t>(rounds, +kMostParts) : 1;
+  constexpr std::int64_t kRoundsToMerge = 8;
+  if (heads > kMostSplitHeads || rounds <= 2) return 1;
+  if (2 * heads <= resident) return static_cast<int>(std::min({resident / heads, rounds, std::int64_t{kMostParts}}));
   int parts = 1;
-  while (parts < most && 10 * heads * parts < 9 * round_up(heads * parts, resident)) ++parts;
+  while ((parts + 1) * kRoundsToMerge <= rounds && 4 * heads * parts < 3 * round_up(heads * parts, resident)) ++parts;
   return parts;
 }
 
@@ -305,7 +342,10 @@ void run(const AttentionArgs& args) {
     params.parts = {scratch->data<float4>(), scratch->data<float2>() + count * Dim / 2};
   }
   launch(attention_decode_kernel<T, Dim>,
-         {.grid = {heads, parts}, .block = warps * kWarpSize, .shared_bytes = warps * rows * kRowBytes, .early = true},
+         {.grid = {heads, parts},
+          .block = warps * kWarpSize,
+          .shared_bytes = warps * std::max(rows * kRowBytes, 2 * sizeof(StagedRows<T, Dim>)),
+          .early = true},
          params);
 }
 

@@ -45,11 +45,18 @@ __global__ void combine_parts_kernel(const __grid_constant__ AttentionArgs args,
   if (column == 0) store_statistics(args, index, largest, sum);
 }
 
+bool is_decoding(const AttentionArgs& args) {
+  const std::int64_t sequences = std::max<std::int64_t>(args.visibility.packed, 1);
+  return args.q.shape[2] * group_size(args) <= 64 * sequences && args.k.shape[2] >= 256 * sequences;
+}
+
 template <class L>
 void run(const AttentionArgs& args) {
-  const bool decoding = L::kGeneral && is_decoding(args);
-  // With dropout, heads cannot share a tile: each head has its own key words, and a tile loads only one head's.
-  const int fold = decoding && args.dropout.query_words == nullptr ? group_size(args) : 1;
+  const bool splits = L::kGeneral && splits_keys(args);
+  // With dropout, heads cannot share a tile: each head has its own key words, and a tile loads only one head's. Shared
+  // tiles read a mask or a bias element by element.
+  const bool shares = splits && args.dropout.query_words == nullptr && (is_decoding(args) || !(args.mask || args.bias));
+  const int fold = shares ? group_size(args) : 1;
   ForwardParams params{args,
                        TileOrder(args, TileOrder::Side::queries, L::kRows, fold),
                        {},
@@ -59,7 +66,7 @@ void run(const AttentionArgs& args) {
   // As many parts as fill the multiprocessors once.
   const int resident = properties().multiprocessors * L::kResident;
   const auto most_parts = static_cast<int>(std::clamp<std::int64_t>(args.k.shape[2] / L::kBlock, 1, +kMaxParts));
-  const int parts = decoding ? std::clamp(resident / params.order.count(), 1, most_parts) : 1;
+  const int parts = splits ? std::clamp(resident / params.order.count(), 1, most_parts) : 1;
   const std::int64_t queries = args.q.shape.product(0, 3);
   std::optional<Buffer> scratch;
   if (parts > 1) {
@@ -84,13 +91,18 @@ bool serves_attention(const AttentionArgs& args) {
   return longest * group_size(args) < kLimit && tiles < kLimit / 8 && fits;
 }
 
-bool is_decoding(const AttentionArgs& args) {
-  const std::int64_t sequences = std::max<std::int64_t>(args.visibility.packed, 1);
-  return args.q.shape[2] * group_size(args) <= 64 * sequences && args.k.shape[2] >= 256 * sequences;
+bool splits_keys(const AttentionArgs& args) {
+  if (is_decoding(args)) return true;
+  const std::int64_t tiles = args.q.shape.product(0, 2) * ceil_div(args.q.shape[2], 64), keys = args.k.shape[2];
+  if (args.visibility.query_offsets != nullptr || tiles > properties().multiprocessors) return false;
+  if (args.q.dtype == f32) return keys >= 128;
+  // One block of wgmma is as fast as several of these.
+  const std::int64_t keys_for_a_tile = tier() == Tier::hopper ? (widest_head(args) > 128 ? 56 : 28) : 0;
+  return 2 * tiles <= properties().multiprocessors && keys >= std::max<std::int64_t>(1024, keys_for_a_tile * tiles);
 }
 
 void attention_forward(const AttentionArgs& args) {
-  const bool plain = has_plain_scores(args) && is_aligned_throughout(args) && !is_decoding(args);
+  const bool plain = has_plain_scores(args) && is_aligned_throughout(args) && !splits_keys(args);
   dispatch_float(args.q.dtype, [&]<class T>(T) {
     dispatch_dim(args, [&](auto dim) {
       constexpr int kRowBytes = dim * sizeof(T);

@@ -10,9 +10,14 @@ void key_gradients(const BackwardParams& params) {
         if (params.plain) return launch_key_gradients<Layout<T, dim, 256 / kRowBytes, kRowBytes / 4, false>>(params);
       }
       if constexpr (kRowBytes > 512) {
-        if (!has_room_for_widest_tiles()) return launch_key_gradients<TwoWarpLayout<T, dim>>(params);
+        if (has_room_for_widest_tiles()) launch_key_gradients<PairedLayout<T, dim>>(params);
+        else launch_key_gradients<TwoWarpLayout<T, dim>>(params);
+      } else {
+        if constexpr (kPieces<T> == 2 && dim == 128) {
+          if (pairs_warps(params.args.k)) return launch_key_gradients<PairedLayout<T, dim>>(params);
+        }
+        launch_key_gradients<Layout<T, dim, 1, kRowBytes <= 256 ? 32 : 16, true>>(params);
       }
-      launch_key_gradients<Layout<T, dim, 1, kRowBytes <= 256 ? 32 : 16, true>>(params);
     });
   });
 }

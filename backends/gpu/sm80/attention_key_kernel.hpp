@@ -13,6 +13,7 @@ struct KeyTiles {
   typename L::StreamedTile q[2], dout[2];
   float lse[2][L::kBlock], delta[2][L::kBlock], shift[2][L::kOptionWords];
   std::uint32_t query_words[2][L::kOptionWords];
+  PairedProducts<L> paired;
 };
 
 template <class L>
@@ -33,7 +34,7 @@ __global__ void __launch_bounds__(L::kThreads, L::kResident)
   const std::int64_t first_key = s.first_key + tile.first_row;
   const auto dim = static_cast<int>(args.q.shape[3]);
   const auto value_dim = static_cast<int>(args.v.shape[3]);
-  const int first_column = L::kDim > kSliceColumns<L> ? blockIdx.y * kSliceColumns<L> : 0;
+  const int first_column = first_column_of_slice<L>();
   const bool aligned = !L::kGeneral || p.aligned;
   const bool dropout = L::kGeneral && args.dropout.query_words != nullptr;
   const bool shifted = L::kGeneral && args.shift;
@@ -93,7 +94,9 @@ __global__ void __launch_bounds__(L::kThreads, L::kResident)
     const int query = at.block * L::kBlock;
     Fragment<L::kBlock> weights[L::kBands], dscores[L::kBands];
     std::uint32_t key_words[L::kBands][2] = {};
-    multiply_abt<Products>(weights, shared.k, warp_row, shared.q[stage]);
+    if constexpr (L::kPaired)
+      shared.paired.multiply(weights, shared.k, shared.q[stage], dscores, shared.v, shared.dout[stage]);
+    else multiply_abt<Products>(weights, shared.k, warp_row, shared.q[stage]);
     const bool covered = warp_band.covers(L::kWarpRows, query, L::kBlock);
 #pragma unroll
     for (int b = 0; b < L::kBands; ++b) {
@@ -106,7 +109,7 @@ __global__ void __launch_bounds__(L::kThreads, L::kResident)
         if (dropout && rows[half] < band.rows)
           key_words[b][half] = args.dropout.key_words[key_index(args, s.batch, at.head, site.rows[half])];
     }
-    multiply_abt<Products>(dscores, shared.v, warp_row, shared.dout[stage]);
+    if constexpr (!L::kPaired) multiply_abt<Products>(dscores, shared.v, warp_row, shared.dout[stage]);
 #pragma unroll
     for (int b = 0; b < L::kBands; ++b) {
 #pragma unroll
@@ -150,7 +153,7 @@ void launch_key_gradients(const BackwardParams& params) {
   const TileOrder order(params.args, TileOrder::Side::keys, L::kRows);
   const ArrangedTerms arranged(params.args, TileOrder::Side::keys, std::max(L::kRows, +kSquare));
   launch(attention_key_gradients_kernel<L>,
-         {.grid = {order.count(), L::kDim / kSliceColumns<L>},
+         {.grid = {order.count(), kSliceBlocks<L>},
           .block = L::kThreads,
           .shared_bytes = sizeof(KeyTiles<L>),
           .early = true},

@@ -45,9 +45,14 @@ void query_gradients(const BackwardParams& params) {
           return run<Layout<T, dim, 2 / kPieces<T>, dim == 64 ? 64 : 32, false>>(params);
       }
       if constexpr (kRowBytes > 512) {
-        if (!has_room_for_widest_tiles()) return run<TwoWarpLayout<T, dim>>(params);
+        if (has_room_for_widest_tiles()) run<PairedLayout<T, dim>>(params);
+        else run<TwoWarpLayout<T, dim>>(params);
+      } else {
+        if constexpr (kPieces<T> == 2 && dim == 128) {
+          if (pairs_warps(params.args.q)) return run<PairedLayout<T, dim>>(params);
+        }
+        run<Layout<T, dim, 1, kRowBytes <= 256 ? 32 : 16, true>>(params);
       }
-      run<Layout<T, dim, 1, kRowBytes <= 256 ? 32 : 16, true>>(params);
     });
   });
 }
@@ -58,9 +63,7 @@ BackwardParams backward_params(const AttentionArgs& args, const AttentionGradien
                                std::optional<Buffer>& statistics) {
   const std::int64_t queries = args.q.shape.product(0, 3);
   statistics.emplace(current_device(), 2 * queries * sizeof(float));
-  const bool aligned = is_aligned_throughout(args) && has_aligned_rows(gradients.dout) &&
-                       has_aligned_rows(gradients.dq) && has_aligned_rows(gradients.dk) &&
-                       has_aligned_rows(gradients.dv);
+  const bool aligned = is_aligned_throughout(args) && has_aligned_rows(gradients);
   return {args,
           gradients,
           {statistics->data<float>(), statistics->data<float>() + queries},

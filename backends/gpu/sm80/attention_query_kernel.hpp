@@ -11,6 +11,7 @@ struct QueryTiles {
   typename L::KeptTile q, dout;
   typename L::StreamedTile k[2], v[2];
   std::uint32_t key_words[2][L::kOptionWords];
+  PairedProducts<L> paired;
 };
 
 /// With few queries, blocks that differ in blockIdx.z divide the keys, and write their sums here instead of to dQ.
@@ -81,7 +82,7 @@ __global__ void __launch_bounds__(L::kThreads, L::kResident)
   const int kv_head = tile.head / group_size(args);
   const auto dim = static_cast<int>(args.q.shape[3]);
   const auto value_dim = static_cast<int>(args.v.shape[3]);
-  const int first_column = L::kDim > kSliceColumns<L> ? blockIdx.y * kSliceColumns<L> : 0;
+  const int first_column = first_column_of_slice<L>();
   const bool aligned = !L::kGeneral || p.aligned;
   const bool dropout = L::kGeneral && args.dropout.query_words != nullptr;
   const float factor = score_factor<L>(args);
@@ -159,12 +160,14 @@ __global__ void __launch_bounds__(L::kThreads, L::kResident)
           s.batch, {tile.head, tile.head}, {first_query + rows[b][0], first_query + rows[b][1]}, s.first_key + key};
     };
     Fragment<L::kBlock> weights[L::kBands], dscores[L::kBands];
-    multiply_abt<Products>(weights, shared.q, warp_row, shared.k[stage]);
+    if constexpr (L::kPaired)
+      shared.paired.multiply(weights, shared.q, shared.k[stage], dscores, shared.dout, shared.v[stage]);
+    else multiply_abt<Products>(weights, shared.q, warp_row, shared.k[stage]);
     const bool covered = warp_band.covers(L::kWarpRows, key, L::kBlock);
 #pragma unroll
     for (int b = 0; b < L::kBands; ++b)
       make_scores<L>(weights[b], args, terms, factor, band, rows[b], key, covered, site(b));
-    multiply_abt<Products>(dscores, shared.dout, warp_row, shared.v[stage]);
+    if constexpr (!L::kPaired) multiply_abt<Products>(dscores, shared.dout, warp_row, shared.v[stage]);
 #pragma unroll
     for (int b = 0; b < L::kBands; ++b) {
 #pragma unroll
@@ -238,7 +241,7 @@ template <class L>
 void launch_query_gradients(const BackwardParams& params, const BiasGradient& dbias = {}) {
   const TileOrder order(params.args, TileOrder::Side::queries, L::kRows);
   const ArrangedTerms arranged(params.args, TileOrder::Side::queries, std::max(L::kRows, +kSquare));
-  constexpr int kSlices = L::kDim / kSliceColumns<L>;
+  constexpr int kSlices = kSliceBlocks<L>;
   const int splits = L::kGeneral ? key_splits(params.args, order.count() * kSlices) : 1;
   const std::int64_t queries = params.args.q.shape.product(0, 3), elements = params.args.q.shape.numel();
   std::optional<Buffer> scratch;

@@ -125,6 +125,17 @@ bool can_arrange_terms(const AttentionArgs& args, int tile) {
   return args.visibility.query_offsets == nullptr && fits(args.mask) && fits(args.bias);
 }
 
+bool is_better_in_place(const View& bias) {
+  if (!bias || size_of(bias.dtype) != 2 || !is_aligned(bias.data, 4) || bias.strides[3] != 1 || bias.shape[3] % 2 != 0)
+    return false;
+  std::int64_t readings = 1;
+  for (int axis = 0; axis < 3; ++axis) {
+    if (bias.shape[axis] > 1 && bias.strides[axis] % 2 != 0) return false;
+    if (bias.strides[axis] == 0) readings *= bias.shape[axis];
+  }
+  return readings <= 2;
+}
+
 ArrangedTerms::ArrangedTerms(const AttentionArgs& args, TileOrder::Side rows, int tile) {
   const bool transposed = rows == TileOrder::Side::keys;
   terms.column_squares = static_cast<int>(ceil_div((transposed ? args.q : args.k).shape[2], kSquare));

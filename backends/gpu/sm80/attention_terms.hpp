@@ -158,6 +158,23 @@ struct ScoreTerms {
   }
 };
 
+/// Whether load_in_place() can read a bias, and each element is read too seldom to repay rearranging it.
+bool is_better_in_place(const View& bias);
+
+/// As ScoreTerms::load, from the bias itself. Queries are the rows.
+template <int Columns>
+__device__ __forceinline__ void load_in_place(PackedFragment<Columns>& fetched, const View& bias, TermSite site) {
+  const int column = site.column + fragment_column(), left = static_cast<int>(bias.shape[3]) - column;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = min((site.row & ~15) + fragment_row(half), static_cast<int>(bias.shape[2]) - 1);
+    const auto* pairs =
+        reinterpret_cast<const std::uint32_t*>(row_of<std::uint16_t>(bias, site.batch, site.head, row) + column);
+#pragma unroll
+    for (int i = 0; i < Columns / 8; ++i) fetched.at[2 * i + half] = 8 * i < left ? pairs[4 * i] : 0;
+  }
+}
+
 /// Rearranges a call's mask and bias and owns the copies, for a kernel whose rows are the given side and whose tiles
 /// are up to `tile` long. The pointers in `terms` stay null unless can_arrange_terms().
 class ArrangedTerms {

@@ -130,6 +130,19 @@ inline bool has_aligned_rows(const View& x) {
   return is_aligned(x.data) && x.shape[3] % 8 == 0;
 }
 
+inline bool has_aligned_rows(const AttentionGradients& gradients) {
+  return has_aligned_rows(gradients.dout) && has_aligned_rows(gradients.dq) && has_aligned_rows(gradients.dk) &&
+         has_aligned_rows(gradients.dv);
+}
+
+/// Whether the gradient of a broadcast bias must be deterministic, which rules out atomic additions of floats.
+inline bool sums_bias_in_order(const AttentionGradients& gradients) {
+  const View& dbias = gradients.dbias;
+  for (int axis = 0; gradients.deterministic && dbias && axis < 4; ++axis)
+    if (dbias.strides[axis] == 0 && dbias.shape[axis] > 1) return true;
+  return false;
+}
+
 template <class T>
 __device__ __forceinline__ T* row_of(const View& x, std::int64_t batch, std::int64_t head, std::int64_t position) {
   return x.as<T>() + batch * x.strides[0] + head * x.strides[1] + position * x.strides[2];

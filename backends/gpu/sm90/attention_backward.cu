@@ -396,13 +396,12 @@ void run_for_shape(const AttentionArgs& args, const AttentionGradients& gradient
 
 bool serves_attention(const AttentionArgs& args, const AttentionGradients& gradients) {
   if (args.softcap > 0 && (args.bias || args.dropout.query_words != nullptr)) return false;
-  // The kernel for wide heads has one block walk all the keys for dQ, where that of mma.sync splits them.
-  if (args.q.dtype != f32 && widest_head(args) > 128 && args.q.shape[2] <= 32 && args.k.shape[2] >= 1024) return false;
-  const View& dbias = gradients.dbias;
-  for (int axis = 0; gradients.deterministic && dbias && axis < 4; ++axis)
-    if (dbias.strides[axis] == 0 && dbias.shape[axis] > 1) return false;
-  return has_tensor_map(gradients.dout) && has_aligned_rows(gradients.dq) && has_aligned_rows(gradients.dk) &&
-         has_aligned_rows(gradients.dv);
+  // The kernels for wide heads and for f32 have one block walk all the keys for dQ, where that of mma.sync splits them.
+  const std::int64_t tiles = args.q.shape.product(0, 2) * ceil_div(args.q.shape[2], kGroupRows);
+  if ((args.q.dtype == f32 || widest_head(args) > 128) && args.k.shape[2] >= 1024 &&
+      tiles <= properties().multiprocessors / 4)
+    return false;
+  return !sums_bias_in_order(gradients) && has_tensor_map(gradients.dout) && has_aligned_rows(gradients);
 }
 
 void attention_backward(const AttentionArgs& args, const AttentionGradients& gradients) {

@@ -21,6 +21,7 @@ struct Params {
   AttentionArgs args;
   TileOrder order;
   ScoreTerms terms;
+  bool reads_bias_in_place;
   float factor;      // from a product, or with a soft cap from its tanh, to a score
   float cap_factor;  // scale / softcap, or 0
   float gain;
@@ -203,7 +204,8 @@ struct Forward {
           bits = {};
           bias = {};
           if (visible.outline.hides_some(block * kKeys)) p.terms.load(bits, site(block));
-          if (p.terms.bias != nullptr) p.terms.load(bias, site(block));
+          if (p.reads_bias_in_place) load_in_place(bias, p.args.bias, site(block));
+          else if (p.terms.bias != nullptr) p.terms.load(bias, site(block));
         }
       };
       const auto weigh = [&](int block) {
@@ -211,7 +213,7 @@ struct Forward {
         float factor = p.factor;
         if constexpr (kAny) {
           if (p.cap_factor != 0) apply_tanh<T>(scores, p.cap_factor);
-          if (p.terms.bias != nullptr) {
+          if (p.args.bias) {
             p.terms.add_bias<T>(scores, factor, bias, site(block));
             factor = 1;
           }
@@ -311,7 +313,10 @@ __global__ void __launch_bounds__(Block::kThreads, 1) attention_forward_kernel(c
 
 template <class Block>
 void run(const AttentionArgs& args) {
-  const ArrangedTerms arranged(args, TileOrder::Side::queries, Block::kQueries);
+  const bool in_place = is_better_in_place(args.bias);
+  AttentionArgs to_arrange = args;
+  if (in_place) to_arrange.bias = {};
+  const ArrangedTerms arranged(to_arrange, TileOrder::Side::queries, Block::kQueries);
   const bool capped = args.softcap > 0;
   const GuestCounters counter(1);
   const Params params{tensor_map(args.q, Block::kQueries),
@@ -320,6 +325,7 @@ void run(const AttentionArgs& args) {
                       args,
                       TileOrder(args, TileOrder::Side::queries, Block::kQueries),
                       arranged.terms,
+                      in_place,
                       static_cast<float>(Block::kAny ? (capped ? args.softcap : args.scale) : args.scale * kLog2E),
                       capped ? static_cast<float>(args.scale / args.softcap) : 0,
                       static_cast<float>(args.dropout.scale),
@@ -334,11 +340,14 @@ template <class T, Options kOptions>
 void run_for_shape(const AttentionArgs& args) {
   if (widest_head(args) > 64) return run<Forward<T, 128, 2, kOptions>>(args);
   if constexpr (kOptions != Options::any) {
-    // A third warpgroup hides more of the exponentials, but its larger tiles suit only long sequences, and must
-    // fill the device.
-    const std::int64_t small_tiles = args.q.shape.product(0, 2) * ceil_div(args.q.shape[2], 2 * kGroupRows);
+    // A third warpgroup hides more of the exponentials, but its larger tiles suit only long sequences. They must fill
+    // the device's last wave too, or if causal be so many that the longest does not end last.
+    const auto waves = [&](int groups) {
+      return ceil_div(args.q.shape.product(0, 2) * ceil_div(args.q.shape[2], groups * kGroupRows),
+                      properties().multiprocessors);
+    };
     if (args.q.shape[2] / std::max<std::int64_t>(args.visibility.packed, 1) > 512 &&
-        small_tiles > properties().multiprocessors)
+        (args.visibility.causal ? waves(3) > 2 : 4 * waves(3) <= 3 * waves(2)))
       return run<Forward<T, 64, 3, kOptions>>(args);
   }
   run<Forward<T, 64, 2, kOptions>>(args);
