@@ -1,4 +1,5 @@
 #include <cstring>
+#include <cwchar>
 #include <retape/backends/cpu/spans.hpp>
 
 #undef HWY_TARGET_INCLUDE
@@ -56,6 +57,55 @@ SpanKernel vector_binary(BinaryOp op) {
   return kernel;
 }
 
+/// A row's last vector overlaps the one before it, since masked stores are slow. It is computed first, as out may be an
+/// input.
+template <BinaryOp kOp, bool kRepeatsA, bool kRepeatsB>
+void combine_rows(TileView out, TileView a, TileView b, std::int64_t columns, std::int64_t rows) {
+  static_assert(kLanes<float> <= kWidestVector);
+  const std::int64_t last = columns - kLanes<float>;
+  for (std::int64_t row = 0; row < rows; ++row) {
+    const float *x = static_cast<float*>(a.data) + row * a.row_stride,
+                *y = static_cast<float*>(b.data) + row * b.row_stride;
+    float* to = static_cast<float*>(out.data) + row * out.row_stride;
+    const Vec<float> first_x = splat(*x), first_y = splat(*y);
+    const auto at = [&](std::int64_t i) HWY_ATTR {
+      return binary<kOp>(kRepeatsA ? first_x : load(x + i), kRepeatsB ? first_y : load(y + i));
+    };
+    const Vec<float> end = at(last);
+#pragma GCC unroll 2
+    for (std::int64_t i = 0; i < last; i += kLanes<float>) store(to + i, at(i));
+    store(to + last, end);
+  }
+}
+
+template <BinaryOp kOp>
+void combine_tile(const TileView& out, const TileView& a, const TileView& b, std::int64_t columns, std::int64_t rows) {
+  if (a.column_stride == 0) combine_rows<kOp, true, false>(out, a, b, columns, rows);
+  else if (b.column_stride == 0) combine_rows<kOp, false, true>(out, a, b, columns, rows);
+  else combine_rows<kOp, false, false>(out, a, b, columns, rows);
+}
+
+TileKernel vector_binary_tile(BinaryOp op) {
+  TileKernel kernel = nullptr;
+  with_op(op, [&](auto k) {
+    if constexpr (is_simple(k())) kernel = combine_tile<k()>;
+  });
+  return kernel;
+}
+
+void sum_lines(float* totals, const float* in, std::int64_t lines, std::int64_t n) {
+  for (std::int64_t line = 0; line < lines; ++line, in += n) {
+    const std::int64_t whole = n / (2 * kLanes<float>)*(2 * kLanes<float>), rest = n - whole;
+    Vec<float> even = load(in + whole, rest),
+               odd = load(in + whole + kLanes<float>, std::max<std::int64_t>(rest - kLanes<float>, 0));
+    for (std::int64_t i = 0; i < whole; i += 2 * kLanes<float>) {
+      even += load(in + i);
+      odd += load(in + i + kLanes<float>);
+    }
+    totals[line] = sum_lanes(even + odd);
+  }
+}
+
 void compare_span(CompareOp op, bool* out, const void* a, const void* b, DType dtype, std::int64_t count) {
   with_compute_type(dtype, [&]<class T>(T) HWY_ATTR {
     const auto *x = static_cast<const T*>(a), *y = static_cast<const T*>(b);
@@ -101,6 +151,8 @@ namespace {
 
 HWY_EXPORT(vector_unary);
 HWY_EXPORT(vector_binary);
+HWY_EXPORT(vector_binary_tile);
+HWY_EXPORT(sum_lines);
 HWY_EXPORT(compare_span);
 HWY_EXPORT(choose_span);
 HWY_EXPORT(widen);
@@ -121,6 +173,10 @@ template <class T>
 void copy_run(T* out, std::int64_t out_stride, const T* in, std::int64_t in_stride, std::int64_t count) {
   if (out_stride == 1 && in_stride == 1) {
     std::memmove(out, in, count * sizeof(T));
+  } else if (out_stride == 1 && in_stride == 0 && sizeof(T) == sizeof(wchar_t) && count > 64) {
+    wchar_t bits = 0;
+    std::memcpy(&bits, in, std::min(sizeof bits, sizeof(T)));
+    std::wmemset(static_cast<wchar_t*>(static_cast<void*>(out)), bits, count);  // which has the CPU's widest stores
   } else if (out_stride == 1 && in_stride == 0) {
     const T value = *in;
 #pragma omp simd
@@ -128,6 +184,20 @@ void copy_run(T* out, std::int64_t out_stride, const T* in, std::int64_t in_stri
   } else {
     for (std::int64_t i = 0; i < count; ++i) out[i * out_stride] = in[i * in_stride];
   }
+}
+
+/// Every CPU has a vector instruction for floats that fit an i32. False if one did not, and `out` is then wrong.
+template <class Integer>
+bool truncate_small(Integer* out, const float* in, std::int64_t count) {
+  int misfits = 0;
+#pragma omp simd reduction(| : misfits)
+  for (std::int64_t i = 0; i < count; ++i) {
+    const int misfit = -int{(std::bit_cast<std::int32_t>(in[i]) & INT32_MAX) >= std::bit_cast<std::int32_t>(0x1p31F)};
+    misfits |= misfit;
+    out[i] = static_cast<Integer>(
+        static_cast<std::int32_t>(std::bit_cast<float>(std::bit_cast<std::int32_t>(in[i]) & ~misfit)));
+  }
+  return misfits == 0;
 }
 
 template <class T>
@@ -161,6 +231,12 @@ SpanKernel binary_kernel(BinaryOp op, DType dtype) {
   return kernel;
 }
 
+TileKernel binary_tile_kernel(BinaryOp op) { return HWY_DYNAMIC_DISPATCH(vector_binary_tile)(op); }
+
+void sum_rows(float* totals, const float* in, std::int64_t rows, std::int64_t n) {
+  HWY_DYNAMIC_DISPATCH(sum_lines)(totals, in, rows, n);
+}
+
 void compare_run(CompareOp op, bool* out, const void* a, const void* b, DType dtype, std::int64_t count) {
   HWY_DYNAMIC_DISPATCH(compare_span)(op, out, a, b, dtype, count);
 }
@@ -192,6 +268,8 @@ void convert_run(void* out, DType out_dtype, std::int64_t out_stride, const void
           return;
         }
         const std::int64_t size = count;
+        if constexpr (std::is_same_v<From, float> && std::is_integral_v<To> && !std::is_same_v<To, bool>)
+          if (truncate_small(to, from, size)) return;
 #pragma omp simd
         for (std::int64_t i = 0; i < size; ++i) to[i] = converted(from[i]);
       });

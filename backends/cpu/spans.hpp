@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <retape/backends/cpu/elements.hpp>
 #include <retape/core/interfaces/primitives.hpp>
 
 namespace retape::detail::cpu {
@@ -20,6 +21,15 @@ SpanKernel unary_kernel(UnaryOp op, DType dtype);
 SpanKernel unary_backward_kernel(UnaryOp op, DType dtype);
 SpanKernel binary_kernel(BinaryOp op, DType dtype);
 
+/// Rows of floats. One input may have a column stride of 0.
+using TileKernel = void (*)(const TileView& out, const TileView& a, const TileView& b, std::int64_t columns,
+                            std::int64_t rows);
+inline constexpr std::int64_t kWidestVector = 16;
+/// For rows of at least kWidestVector columns. Null unless the op is a few instructions.
+TileKernel binary_tile_kernel(BinaryOp op);
+
+/// Sums each of some contiguous rows of n elements, without the pairwise order that long rows need.
+void sum_rows(float* totals, const float* in, std::int64_t rows, std::int64_t n);
 void compare_run(CompareOp op, bool* out, const void* a, const void* b, DType dtype, std::int64_t count);
 /// out = condition ? a : b, with a bool condition.
 void choose_run(void* out, const void* condition, const void* a, const void* b, DType dtype, std::int64_t count);
