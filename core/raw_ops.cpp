@@ -3,6 +3,7 @@
 #include <limits>
 #include <retape/core/check.hpp>
 #include <retape/core/deferral.hpp>
+#include <retape/core/memory_order.hpp>
 #include <utility>
 
 namespace retape::detail {
@@ -43,6 +44,20 @@ bool transposes(const Shape& written_strides, const Tensor& source) {
   return reads_across && writes_across && shape.numel() > kFitsCache;
 }
 
+/// The second operand of an op whose first is contiguous. A kernel that read a large transposed operand in the first's
+/// order would use one element of each cache line, so that operand is transposed beforehand.
+Argument in_order_of(const Tensor& first, const Argument& second) {
+  constexpr std::int64_t kLarge = 1 << 19, kLongRow = 64, kLongStep = 4;
+  const Tensor& x = second.tensor;
+  if (!x.defined() || x.numel() < kLarge || x.strides()[-1] < kLongStep || x.shape()[-1] < kLongRow) return second;
+  const bool turns = first.defined() && first.shape() == x.shape() && first.is_contiguous() && !is_pending(x) &&
+                     !is_channels_last(x) && std::ranges::count(x.strides(), 1) > 0;
+  if (!turns) return second;
+  Tensor turned = empty(x.shape(), x.options());
+  raw_copy(turned, x);
+  return {turned};
+}
+
 /// Computes the destination's pending readers, and returns whether the write can be fused with its pending input.
 bool fuses_write(const Tensor& destination, const Tensor& input) {
   compute_readers(*destination.state().storage);
@@ -65,12 +80,38 @@ void check_indices(const Tensor& index, std::int64_t size) {
                           0);
 }
 
+/// x's axes from the outermost in memory to the innermost, or none if that would reorder the axes that are kept.
+Shape axes_in_memory(const Tensor& x, const Shape& kept) {
+  Shape order;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    int place = axis;
+    while (place > 0 && x.strides()[static_cast<int>(order[place - 1])] < x.strides()[axis]) --place;
+    for (int later = place; later < axis; ++later)
+      if (kept[axis] > 1 && kept[static_cast<int>(order[later])] > 1) return {};
+    order.insert(place, axis);
+  }
+  return order;
+}
+
+Shape permuted(const Shape& values, const Shape& order) {
+  Shape result;
+  for (const std::int64_t axis : order) result.push_back(values[static_cast<int>(axis)]);
+  return result;
+}
+
 void reduce_into(ReduceOp op, const Tensor& out, const Tensor& x, const Shape& kept, bool accumulate) {
   if (out.numel() == 0) return;
   if (x.numel() == 0) {
     if (op != ReduceOp::sum && op != ReduceOp::mean) fail<ShapeError>("{} has no elements to choose from", x.shape());
     if (!accumulate) raw_fill(out, op == ReduceOp::sum ? 0 : std::numeric_limits<double>::quiet_NaN());
     return;
+  }
+  // A transposed tensor need not be copied, unless the result is a position in it.
+  if (!x.is_contiguous() && op != ReduceOp::argmax && op != ReduceOp::argmin) {
+    const Shape order = axes_in_memory(x, kept);
+    const Tensor dense = alias(x, permuted(x.shape(), order), permuted(x.strides(), order), x.state().offset);
+    if (order.rank() > 0 && dense.is_contiguous())
+      return reduce_into(op, out, dense, permuted(kept, order), accumulate);
   }
   // The kernel reduces one run of adjacent axes, so kept axes before the last reduced axis are moved to the front.
   int last = x.rank() - 1;
@@ -150,7 +191,8 @@ Tensor raw_unary_backward(UnaryOp op, const Tensor& dy, const Tensor& saved) {
 }
 
 Tensor raw_binary(BinaryOp op, const Argument& a, const Argument& b) {
-  return elementwise({.kind = Kind::binary, .binary = op}, (a.tensor.defined() ? a : b).tensor.options(), {a, b});
+  return elementwise({.kind = Kind::binary, .binary = op}, (a.tensor.defined() ? a : b).tensor.options(),
+                     {in_order_of(b.tensor, a), in_order_of(a.tensor, b)});
 }
 
 Tensor raw_compare(CompareOp op, const Tensor& a, const Argument& b) {
@@ -266,7 +308,7 @@ void raw_copy(const Tensor& destination, const Tensor& source) {
 
 void raw_update(BinaryOp op, const Tensor& x, const Argument& other) {
   if (!fuses_write(x, other.tensor) || x.state().storage->exposed)
-    return launch({.kind = Kind::binary, .binary = op}, x, std::array{Argument{x}, other});
+    return launch({.kind = Kind::binary, .binary = op}, x, std::array{Argument{x}, in_order_of(x, other)});
   if (op == BinaryOp::add && defer_accumulation(x, other.tensor)) return;
   view(x);  // a pending x would otherwise be read through the recipe that the write replaces
   write_pending(x, raw_binary(op, {x}, other), other.tensor);

@@ -1,18 +1,16 @@
 #pragma once
 
-// Checks of a tensor's values that never wait for a GPU, and so can be captured.
-
 #include <retape/core/check.hpp>
+#include <retape/core/raw.hpp>
 
 namespace retape::detail {
 
-/// Whether the bool tensor is true everywhere. On a GPU it returns true, and queues a check that makes the next
-/// synchronisation throw IndexError with the message.
-bool holds_or_reports(const Tensor& condition, std::string_view message);
-
+/// Checks that a bool tensor is true everywhere. It never waits for a GPU, and so can be captured: there, the next
+/// synchronisation throws IndexError with the message.
 template <class E = ValueError>
 void require(const Tensor& condition, std::string_view message) {
-  if (!holds_or_reports(condition, message)) fail<E>("{}", message);
+  if (condition.numel() > 0 && !primitives(condition).holds(view(raw_contiguous(condition)), message))
+    fail<E>("{}", message);
 }
 
 }  // namespace retape::detail

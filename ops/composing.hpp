@@ -5,7 +5,9 @@
 #include <retape/core/modes.hpp>
 #include <retape/ops/autocast_policy.hpp>
 #include <retape/ops/elementwise.hpp>
+#include <retape/ops/indexing.hpp>
 #include <retape/ops/support.hpp>
+#include <vector>
 
 namespace retape::detail {
 
@@ -38,6 +40,18 @@ inline Tensor spread_along(const Tensor& list, int axis, Shape shape) {
   for (int other = 0; other < shape.rank(); ++other) line[other] = 1;
   shape[axis] = line[axis] = list.numel();
   return list.reshape(line).expand(shape);
+}
+
+/// One gather along all the axes from `first` on, in which lists[i] holds the indices along axis first + i.
+inline Tensor remapped(const Tensor& x, int first, const std::vector<Tensor>& lists) {
+  Shape shape = x.shape();
+  Tensor index;
+  for (int axis = first; const Tensor& list : lists) {
+    index = index.defined() ? (index * x.size(axis)).unsqueeze(-1) + list : list;
+    shape[axis++] = list.numel();
+  }
+  return index_select(x.flatten(first, first + static_cast<int>(lists.size()) - 1), first, index.flatten())
+      .reshape(shape);
 }
 
 }  // namespace retape::detail

@@ -1,5 +1,6 @@
 #include <cmath>
 #include <retape/core/deferral.hpp>
+#include <retape/core/interfaces/images.hpp>
 #include <retape/ops/composing.hpp>
 #include <retape/ops/group_norm.hpp>
 #include <retape/ops/norm.hpp>
@@ -50,8 +51,14 @@ struct Groups {
   /// Each group's mean, from the sums of its channels.
   Tensor mean_of_sums(const Tensor& sums) const {
     const Tensor means = sum(sums, channel_axis(), {.keepdim = true}) / size();
-    // With a copy for each channel, the CPU's loops run over all the channels instead of one group's.
-    return sums.device().is_gpu() ? means : means.expand(sums.shape()).contiguous();
+    return sums.device().is_gpu() ? means : for_each_channel(means);
+  }
+  /// With a copy of its group's value for each channel, the CPU's loops run over all the channels instead of one
+  /// group's.
+  Tensor for_each_channel(const Tensor& values) const {
+    Shape copies = values.shape();
+    copies[channel_axis()] = channels_each();
+    return values.expand(copies).contiguous();
   }
   Tensor channel_sums(const Tensor& x) const { return sum(x, position_axis(), {.keepdim = true}); }
   Tensor group_mean(const Tensor& x) const {
@@ -77,6 +84,26 @@ Statistics statistics_in_one_pass(const Groups& groups, const Tensor& x, double 
   const Tensor first = x.slice(groups.position_axis(), 0, 1).slice(groups.channel_axis(), 0, 1), deviation = x - first;
   const Tensor mean = first + groups.group_mean(deviation);
   return {mean, rsqrt(relu(groups.group_mean(square(deviation)) - square(mean - first)) + eps)};
+}
+
+/// For contiguous x: each group is a channel of batch norm, whose kernel finds both moments in one pass over memory.
+Statistics statistics_as_batch_norm(const Groups& groups, const Tensor& x, double eps) {
+  const std::int64_t count = groups.shape[0] * groups.count;
+  const Tensor maps = empty({4, groups.shape[0], groups.count, 1, 1}, accumulator_options(x)),
+               moments = empty({count, 2}, {f64, x.device()});
+  backend(x).images().batch_norm({.x = view_as(x, {1, count, groups.size()}),
+                                  .maps = view(maps),
+                                  .statistics = view(moments).as<double>(),
+                                  .training = true,
+                                  .eps = eps});
+  return {maps[0], maps[1]};
+}
+
+/// For the CPU. Fusing the small tensors too would take longer than computing them.
+Statistics statistics_by_channel(const Groups& groups, const Tensor& x, double eps) {
+  const Tensor mean = groups.group_mean(x),
+               squares = in_few_passes(x, [&] { return groups.channel_sums(square(x - mean)); });
+  return {mean, rsqrt(groups.mean_of_sums(squares) + eps)};
 }
 
 Tensor affine(const Groups& groups, const Tensor& normed, const Tensor& weight, const Tensor& bias, DType dtype) {
@@ -115,17 +142,40 @@ Tensor backward_formula(Backward& step, const Groups& groups) {
   return groups.joined(dx, x.dtype());
 }
 
+/// The same for the CPU, with all the arithmetic on small tensors done between the two passes over x.
+Tensor backward_by_channel(Backward& step, const Groups& groups) {
+  const Tensor &x = step.saved(0), &mean = step.saved(2), &rstd = step.saved(3), dy = groups.split(step.grad());
+  const Tensor gain = step.saved(1).defined() ? rstd * groups.per_channel(step.saved(1)) : rstd;
+  const Tensor for_bias = groups.channel_sums(dy);
+  const Tensor for_weight = in_few_passes(x, [&] { return groups.channel_sums((groups.split(x) - mean) * dy); }) * rstd;
+  const Tensor slope = groups.mean_of_sums(for_weight * gain) * rstd, offset = groups.mean_of_sums(for_bias * gain);
+  give_summed(step, 1, for_weight.reshape({-1, x.size(1)}), {x.size(1)});
+  give_summed(step, 2, for_bias.reshape({-1, x.size(1)}), {x.size(1)});
+  return in_few_passes(x,
+                       [&] { return groups.joined((mean - groups.split(x)) * slope - offset + dy * gain, x.dtype()); });
+}
+
 /// For fusion. Its backward takes two reductions in one pass, where the twin's takes three in two.
 Tensor by_formula(const Groups& groups, const Tensor& x, const Tensor& weight, const Tensor& bias, double eps) {
+  constexpr std::int64_t kLongRun = 32;
   Statistics statistics;
-  Tensor y = in_few_passes(x, [&] {
-    const NoGrad no_grad;
+  Tensor y;
+  if (const NoGrad no_grad; x.device().is_gpu()) {
     const Tensor values = groups.split(x);
     const bool in_one_pass = size_of(x.dtype()) == 2 && Groups::fuses_on_gpu(x) && !groups.fits_registers(x);
     statistics = (in_one_pass ? statistics_in_one_pass : statistics_in_two_passes)(groups, values, eps);
     // With rstd as the first factor, fusion asks for it first, and that kernel finds the mean on its way.
-    return affine(groups, statistics.rstd * (values - statistics.mean), weight, bias, x.dtype());
-  });
+    y = affine(groups, statistics.rstd * (values - statistics.mean), weight, bias, x.dtype());
+  } else {
+    const bool has_runs = x.is_contiguous() && !is_pending(x) && groups.size() >= kLongRun;
+    statistics =
+        has_runs ? statistics_as_batch_norm(groups, x, eps) : statistics_by_channel(groups, groups.split(x), eps);
+    statistics.mean = groups.for_each_channel(statistics.mean);
+    const Tensor gain = weight.defined() ? statistics.rstd * groups.per_channel(weight) : statistics.rstd;
+    view(gain);
+    y = in_few_passes(x,
+                      [&] { return affine(groups, (groups.split(x) - statistics.mean) * gain, {}, bias, x.dtype()); });
+  }
   record(
       "group_norm", {x, weight, bias}, {y}, {x, weight, statistics.mean, statistics.rstd},
       [groups, eps](Backward& step) {
@@ -134,7 +184,7 @@ Tensor by_formula(const Groups& groups, const Tensor& x, const Tensor& weight, c
             return std::vector{twin(groups, in[0], in[1], in[2], eps)};
           });
         }
-        step.give(0, in_few_passes(step.grad(), [&] { return backward_formula(step, groups); }));
+        step.give(0, (step.grad().device().is_gpu() ? backward_formula : backward_by_channel)(step, groups));
       },
       kAnyOrder);
   return y;

@@ -2,6 +2,8 @@
 #include <retape/ops/composing.hpp>
 #include <retape/ops/creation.hpp>
 #include <retape/ops/indexing.hpp>
+#include <retape/ops/scatter.hpp>
+#include <retape/ops/shaping.hpp>
 
 namespace retape {
 namespace {
@@ -15,10 +17,27 @@ Tensor checked_index(std::string_view name, const Tensor& index, std::string_vie
 
 /// x plus the scattered source, with no history. 16-bit values are summed in f32, since small terms would be lost.
 Tensor scattered(const Tensor& x, int axis, const Tensor& index, const Tensor& source) {
+  constexpr std::int64_t kSparse = 8, kLarge = 1 << 21;
   const Tensor values = widened(alias(source));
-  const Tensor y = raw_clone(x, values.options());
-  if (index.numel() > 0) primitives(y).scatter_add(view(y), view(values), view(index), axis);
-  return y.to(x.dtype());
+  const auto add_to = [&](const Tensor& sums) {
+    primitives(x).scatter_add(view(sums), view(values), view(index), axis);
+  };
+  const auto assign = [&](const Tensor& to, const Tensor& from) {
+    primitives(x).scatter({{view(to), view(from)}}, view(index), axis);
+  };
+  if (index.numel() == 0) return raw_clone(x, x.options());
+  if (values.dtype() == x.dtype() || x.numel() < kSparse * index.numel() + kLarge) {
+    const Tensor y = raw_clone(x, values.options());
+    add_to(y);
+    return y.to(x.dtype());
+  }
+  // Few elements change, so only those are widened.
+  const Tensor sums = empty(x.shape(), values.options());
+  assign(sums, widened(raw_gather(x, axis, index)));
+  add_to(sums);
+  Tensor y = raw_clone(x, x.options());
+  assign(y, raw_gather(sums, axis, index).to(x.dtype()));
+  return y;
 }
 
 /// A list of indices as the index of a gather whose result has this shape. It copies nothing.
@@ -52,10 +71,23 @@ void give_to_slices(Backward& step, int axis, const Shape& shape) {
 Tensor triangle(const Tensor& x, std::int64_t diagonal, bool upper) {
   if (x.rank() < 2) fail<ShapeError>("input {} must have at least two axes", x.shape());
   const std::int64_t height = x.size(-2), width = x.size(-1), first = std::clamp(diagonal, -height, width);
-  // The CPU compares floats in vectors, and f32 holds every integer up to 2^24.
-  const IntegerOptions options{!x.device().is_gpu() && height + width < 1 << 24 ? f32 : i64, x.device()};
+  if (!x.device().is_gpu() && x.numel() > 0) {
+    if (width > 8 * height) {  // all but the columns that the diagonal crosses are copied or cleared whole
+      const std::int64_t begin = std::clamp<std::int64_t>(first, 0, width), end = std::min(first + height, width);
+      const Tensor left = x.slice(-1, 0, begin), right = x.slice(-1, end, width), zero = zeros({}, x.options());
+      return cat({upper ? zero.expand(left.shape()) : left, triangle(x.slice(-1, begin, end), first - begin, upper),
+                  upper ? right : zero.expand(right.shape())},
+                 -1);
+    }
+    // Each row of the mask is the same line, from one place earlier.
+    const Tensor line = full({height + width}, !upper, {boolean}), mask = empty({height, width}, {boolean});
+    raw_fill(line.slice(0, std::min(height + first + (upper ? 0 : 1), height + width), height + width), upper);
+    primitives(x).copy(view(mask), {view(line).as<bool>() + height, boolean, mask.shape(), {-1, 1}});
+    return where(mask, x, 0);
+  }
+  const IntegerOptions options{.device = x.device()};
   const Tensor columns = arange(width, options), limits = arange(first, first + height, 1, options).unsqueeze(1);
-  return in_few_passes(x, [&] { return where(upper ? columns >= limits : columns <= limits, x, 0); });
+  return where(upper ? columns >= limits : columns <= limits, x, 0);
 }
 
 }  // namespace
@@ -100,7 +132,9 @@ Tensor gather(const Tensor& x, int axis, const Tensor& index) {
   record(
       "gather", {x}, {y}, {places},
       [axis, shape = x.shape()](Backward& step) {
-        step.give(0, scatter_add(zeros({}, step.grad().options()).expand(shape), axis, step.saved(0), step.grad()));
+        const Tensor &dy = step.grad(), &targets = step.saved(0), nothing = zeros({}, dy.options()).expand(shape);
+        const bool collides = targets.size(axis) > 1;
+        step.give(0, collides ? scatter_add(nothing, axis, targets, dy) : scatter(nothing, axis, targets, dy));
       },
       kAnyOrder);
   return y;
@@ -130,7 +164,7 @@ Tensor one_hot(const Tensor& ids, std::int64_t classes) {
   const Tensor index = checked_indices("ids", ids).unsqueeze(-1);
   Shape shape = index.shape();
   shape[-1] = classes;
-  return scatter_add(zeros(shape, index.options()), -1, index, ones_like(index));
+  return scatter(zeros(shape, index.options()), -1, index, 1);
 }
 
 Tensor tril(const Tensor& x, std::int64_t diagonal) {

@@ -14,6 +14,24 @@ using namespace detail;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
+/// log(1 + exp(x)), in a form that cannot overflow.
+Tensor log1p_exp(const Tensor& x) { return relu(x) + log1p(exp(-abs(x))); }
+
+/// Gives y the gradient slope(x, dy), in at least f32. Differentiating the ops that made y would keep their results,
+/// and take more passes.
+template <class Slope>
+Tensor with_slope(std::string_view name, const Tensor& x, Tensor y, const Slope& slope) {
+  record(
+      name, {x}, {y}, {x},
+      [slope](Backward& step) {
+        const Tensor& saved = step.saved(0);
+        step.give(0,
+                  in_few_passes(saved, [&] { return slope(widened(saved), widened(step.grad())).to(saved.dtype()); }));
+      },
+      kAnyOrder);
+  return y;
+}
+
 }  // namespace
 
 Tensor adl_barrier::sign(const Tensor& x) {
@@ -31,14 +49,21 @@ Tensor adl_barrier::lerp(const Tensor& start, const Tensor& end, const TensorOrN
   check_floating("start", start);
   check_alike("start", start, "end", end);
   if (weight.tensor() != nullptr) check_alike("start", start, "weight", *weight.tensor());
-  return in_few_passes(start.numel() > end.numel() ? start : end, [&] {
-    const Tensor a = widened(start), b = widened(end), span = b - a;
-    if (weight.tensor() == nullptr) {
-      const auto share = weight.number().as<double>();
-      return (std::abs(share) < 0.5 ? a + span * share : b - span * (1 - share)).to(start.dtype());
-    }
-    const Tensor share = widened(*weight.tensor()), from_start = abs(share) < 0.5;
-    return (where(from_start, a, b) + span * where(from_start, share, share - 1)).to(start.dtype());
+  // It steps from the nearer end, so that both ends are exact.
+  const Tensor& larger = start.numel() > end.numel() ? start : end;
+  const auto span = [&] { return widened(end) - widened(start); };
+  if (weight.tensor() == nullptr) {
+    const auto share = weight.number().as<double>();
+    const bool from_start = std::abs(share) < 0.5;
+    return in_few_passes(larger, [&] {
+      return (span() * (from_start ? share : share - 1) + widened(from_start ? start : end)).to(start.dtype());
+    });
+  }
+  return in_few_passes(*weight.tensor(), [&] {
+    const Tensor share = widened(*weight.tensor()), from_start = abs(share) < 0.5,
+                 step = where(from_start, share, share - 1);
+    return in_few_passes(larger,
+                         [&] { return (span() * step + widened(where(from_start, start, end))).to(start.dtype()); });
   });
 }
 
@@ -55,7 +80,10 @@ Tensor adl_barrier::nan_to_num(const Tensor& x, const NanToNumOptions& options) 
 Tensor adl_barrier::leaky_relu(const Tensor& x, double negative_slope) {
   const OpScope scope("leaky_relu");
   check_floating("input", x);
-  return in_few_passes(x, [&] { return where(x > 0, x, x * negative_slope); });
+  return with_slope("leaky_relu", x, raw_binary(BinaryOp::leaky_relu, {x}, {.number = negative_slope}),
+                    [negative_slope](const Tensor& input, const Tensor& dy) {
+                      return dy * raw_where(input > 0, {.number = 1}, {.number = negative_slope}, dy.dtype());
+                    });
 }
 
 Tensor adl_barrier::elu(const Tensor& x, double alpha) {
@@ -73,20 +101,21 @@ Tensor adl_barrier::softplus(const Tensor& x, const SoftplusOptions& options) {
   check_floating("input", x);
   if (options.beta == 0 || !std::isfinite(options.beta))
     fail<ValueError>("beta must be finite and not 0, but is {}", options.beta);
-  return in_few_passes(x, [&] {
-    const Tensor wide = widened(x), scaled = options.beta == 1 ? wide : wide * options.beta;
-    return where(scaled > options.threshold, wide, logsigmoid(-scaled) / -options.beta).to(x.dtype());
+  const Tensor y = in_few_passes(x, [&] {
+    const Tensor wide = widened(x.detach()), scaled = wide * options.beta;
+    return where(scaled > options.threshold, wide, log1p_exp(scaled) / options.beta).to(x.dtype());
+  });
+  return with_slope("softplus", x, y, [options](const Tensor& input, const Tensor& dy) {
+    const Tensor scaled = input * options.beta;
+    return where(scaled > options.threshold, dy, dy * sigmoid(scaled));
   });
 }
 
 Tensor adl_barrier::logsigmoid(const Tensor& x) {
   const OpScope scope("logsigmoid");
   check_floating("input", x);
-  // Both branches equal the function everywhere, so every derivative is right at 0 too. With abs() it would not be.
-  return in_few_passes(x, [&] {
-    const Tensor wide = widened(x), negative = x < 0;
-    return (where(negative, wide, 0) - log1p(exp(where(negative, wide, -wide)))).to(x.dtype());
-  });
+  const Tensor y = in_few_passes(x, [&] { return (-log1p_exp(-widened(x.detach()))).to(x.dtype()); });
+  return with_slope("logsigmoid", x, y, [](const Tensor& input, const Tensor& dy) { return dy * sigmoid(-input); });
 }
 
 }  // namespace retape

@@ -94,7 +94,10 @@ Tensor sum(const Tensor& x, const Axes& axes, const ReduceOptions& options) {
   if (autocasting()) return autocast(Cast::wide, sum, x, axes, options);
   const OpScope scope("sum");
   const Plan plan(x, axes, options.keepdim);
-  Tensor y = reduced(ReduceOp::sum, summable(x), plan);
+  // The CPU's kernel widens bytes itself, which spares a copy of eight times their size.
+  const bool as_bytes = size_of(x.dtype()) == 1 && !x.device().is_gpu() && !modes().fuse;
+  Tensor y = as_bytes ? raw_reduce(ReduceOp::sum, x, plan.kept, i64).reshape(plan.result)
+                      : reduced(ReduceOp::sum, summable(x), plan);
   record("sum", {x}, {y}, {}, [plan](Backward& step) { step.give(0, plan.spread(step.grad())); }, kAnyOrder);
   return y;
 }

@@ -1,5 +1,5 @@
-// Interpolation and adaptive pooling are separable, so they work on one axis at a time. Their indices are computed on
-// the tensor's device, which lets a step that uses them be captured.
+// Interpolation and adaptive pooling are separable, so they can work on one axis at a time. Their indices are computed
+// on the tensor's device, which lets a step that uses them be captured.
 
 #include <cmath>
 #include <retape/ops/composing.hpp>
@@ -42,16 +42,42 @@ Tensor resized(const Tensor& x, const Shape& sizes, DType working_dtype, const R
   return channels_last ? y.permute({0, 3, 1, 2}) : y;
 }
 
-/// `scale` is the distance between neighbouring outputs, in input pixels.
-Tensor nearest(const Tensor& x, int axis, std::int64_t size, double scale) {
-  const std::int64_t length = x.size(axis), copies = size / length;
-  if (size == length) return x;
-  // PyTorch doubles each pixel whenever the size doubles, even if the scale factor was a little above 2.
-  if (size % length == 0 && (copies == 2 || scale == 1 / static_cast<double>(copies)))
-    return repeat_interleave(x, copies, axis);
-  // PyTorch multiplies in f32, and its rounding decides which pixel is taken at a boundary.
-  const Tensor places = arange(size, {.dtype = f32, .device = x.device()}) * static_cast<float>(scale);
-  return picked(x, axis, minimum(places.to(i64), length - 1));
+/// Which pixel of an axis each output takes. `scale` is the distance between neighbouring outputs, in input pixels.
+struct Nearest {
+  std::int64_t length, size;
+  double scale;
+
+  /// PyTorch doubles each pixel whenever the size doubles, even if the scale factor was a little above 2.
+  bool repeats() const {
+    const std::int64_t copies = size / length;
+    return size % length == 0 && (copies <= 2 || scale == 1 / static_cast<double>(copies));
+  }
+  Tensor places(Device device) const {
+    if (repeats()) return floor_divide(arange(size, {.device = device}), size / length);
+    // PyTorch multiplies in f32, and its rounding decides which pixel is taken at a boundary.
+    return minimum((arange(size, {.dtype = f32, .device = device}) * static_cast<float>(scale)).to(i64), length - 1);
+  }
+};
+
+Tensor nearest(const Tensor& x, int axis, const Nearest& line) {
+  if (line.size == line.length) return x;
+  return line.repeats() ? repeat_interleave(x, line.size / line.length, axis)
+                        : picked(x, axis, line.places(x.device()));
+}
+
+/// Two neighbouring axes in one pass over memory, which suits a GPU.
+Tensor nearest(const Tensor& x, int first, const Nearest& rows, const Nearest& columns) {
+  if (!rows.repeats() || !columns.repeats())
+    return remapped(x, first, {rows.places(x.device()), columns.places(x.device())});
+  Shape copies = x.shape();
+  copies.insert(first + 2, columns.size / columns.length);
+  copies.insert(first + 1, rows.size / rows.length);
+  return x.unsqueeze(first + 2)
+      .unsqueeze(first + 1)
+      .expand(copies)
+      .clone()
+      .flatten(first + 2, first + 3)
+      .flatten(first, first + 1);
 }
 
 Tensor linear_blend(const Tensor& x, int axis, std::int64_t size, double scale, bool align_corners) {
@@ -136,10 +162,17 @@ Tensor adl_barrier::interpolate(const Tensor& x, const InterpolateOptions& optio
       fail<ValueError>("input {} cannot be scaled by {}", x.shape(), options.scale_factor);
     sizes[i] = static_cast<std::int64_t>(size);
   }
+  const auto line = [&](std::int64_t length, std::int64_t size) {
+    return Nearest{length, size,
+                   scales ? 1 / options.scale_factor : static_cast<double>(length) / static_cast<double>(size)};
+  };
   const auto resize = [&](const Tensor& y, int axis, std::int64_t size) {
-    const double scale =
-        scales ? 1 / options.scale_factor : static_cast<double>(y.size(axis)) / static_cast<double>(size);
-    return blends ? linear_blend(y, axis, size, scale, options.align_corners) : nearest(y, axis, size, scale);
+    const Nearest along_axis = line(y.size(axis), size);
+    if (blends) return linear_blend(y, axis, size, along_axis.scale, options.align_corners);
+    // The width comes first, and then leaves nothing to do for the height.
+    if (x.rank() == 4 && x.device().is_gpu() && x.size(3) != sizes[1] && size != y.size(axis))
+      return nearest(y, axis - 1, line(x.size(2), sizes[0]), along_axis);
+    return nearest(y, axis, along_axis);
   };
   return resized(x, sizes, blends ? accumulator_dtype(x.dtype()) : x.dtype(), resize);
 }

@@ -42,9 +42,10 @@ Tensor arrivals(const Tensor& x, int axis, const Tensor& index) {
 }
 
 /// x with each target replaced by one of the values that are sent to it, with no history.
-Tensor assigned(const Tensor& x, int axis, const Tensor& index, const Tensor& values) {
+Tensor assigned(const Tensor& x, int axis, const Tensor& index, const Argument& values) {
   Tensor y = raw_clone(x, x.options());
-  if (index.numel() > 0) primitives(y).scatter({{view(y), view(values, index.shape())}}, view(index), axis);
+  if (index.numel() > 0)
+    primitives(y).scatter({{view(y), view(values.tensor, index.shape()), values.number}}, view(index), axis);
   return y;
 }
 
@@ -59,36 +60,47 @@ Tensor places_along(int axis, const Tensor& index) {
   return spread_along(arange(index.size(axis), {.device = index.device()}), axis, index.shape());
 }
 
+/// Whether the scatter kernel lets the last of several values win.
+bool scatters_in_order(int axis, const Tensor& index) {
+  return !index.device().is_gpu() || index.size(axis) <= kOrderedScatter;
+}
+
 /// For each element of a non-empty index into an axis of this size, the place of the last one with the same target.
 Tensor last_arrivals(std::int64_t size, int axis, const Tensor& index) {
   const Tensor places = places_along(axis, index);
+  if (index.device().is_gpu() && index.size(axis) <= kOrderedScatter &&
+      index.rank() < kMaxRank)  // comparing all pairs saves launches
+    return max(where(index.unsqueeze(axis) == index.unsqueeze(axis + 1), places.unsqueeze(axis), 0), axis + 1);
   Shape shape = index.shape();
   shape[axis] = size;
   const Tensor latest = empty(shape, index.options());  // only the targets are written, and read
   primitives(index).scatter({{view(latest), view(places)}}, view(index), axis);
-  if (index.device().is_gpu())
+  if (!scatters_in_order(axis, index))
     primitives(index).scatter_with(BinaryOp::max, view(latest), view(places), view(index), axis);
   return gather(latest, axis, index);
 }
 
-/// scatter() for checked arguments. The values have the index's shape, or are one number.
-Tensor put(const Tensor& x, int axis, const Tensor& index, const Tensor& values) {
-  const bool may_collide = values.rank() > 0 && index.numel() > 0 && index.size(axis) > 1;
-  const bool on_gpu = x.device().is_gpu();
-  const Tensor list = compact(index, axis);
-  const Tensor last =
-      may_collide && (on_gpu || needs_grad(values)) ? last_arrivals(x.size(axis), axis, list) : Tensor{};
-  // On a GPU any arrival may win, so all of them bring the last one's value.
-  Tensor y =
-      assigned(x, axis, index, may_collide && on_gpu ? raw_gather(values, axis, last.expand(index.shape())) : values);
+/// scatter() for checked arguments. The values have the index's shape, or are a number.
+Tensor put(const Tensor& x, int axis, const Tensor& index, const Argument& source) {
+  const Tensor& values = source.tensor;
+  const bool may_collide = values.defined() && index.numel() > 0 && index.size(axis) > 1;
+  // Where any arrival may win, all of them bring the last one's value.
+  const Tensor last = may_collide && !scatters_in_order(axis, index)
+                          ? last_arrivals(x.size(axis), axis, compact(index, axis))
+                          : Tensor{};
+  Tensor y = assigned(x, axis, index,
+                      last.defined() ? Argument{raw_gather(values, axis, last.expand(index.shape()))} : source);
   record(
       "scatter", {x, values}, {y}, {index, last},
-      [axis](Backward& step) {
-        const Tensor &dy = step.grad(), &targets = step.saved(0), &winners = step.saved(1);
-        if (step.needs(0)) step.give(0, put(dy, axis, targets, zeros({}, dy.options())));
+      [axis, may_collide](Backward& step) {
+        const Tensor &dy = step.grad(), &targets = step.saved(0);
+        if (step.needs(0)) step.give(0, put(dy, axis, targets, {.number = 0}));
         if (!step.needs(1)) return;
         const Tensor taken = gather(dy, axis, targets);
-        step.give(1, winners.defined() ? where(winners == places_along(axis, winners), taken, 0) : taken);
+        if (!may_collide) return step.give(1, taken);
+        const Tensor winners =
+            step.saved(1).defined() ? step.saved(1) : last_arrivals(dy.size(axis), axis, compact(targets, axis));
+        step.give(1, where(winners == places_along(axis, winners), taken, 0));
       },
       kAnyOrder);
   return y;
@@ -96,8 +108,7 @@ Tensor put(const Tensor& x, int axis, const Tensor& index, const Tensor& values)
 
 /// x combined with the values that are sent to each element, with no history.
 Tensor combined(BinaryOp op, const Tensor& x, int axis, const Tensor& index, const Tensor& values, bool include_self) {
-  const Tensor start =
-      op == BinaryOp::mul ? ones({}, x.options()) : values;  // an extreme may as well start from any arrival
+  const Argument start{op == BinaryOp::mul ? Tensor{} : values, 1};  // an extreme may as well start from any arrival
   Tensor y = include_self ? raw_clone(x, x.options()) : assigned(x, axis, index, start);
   primitives(y).scatter_with(op, view(y), view(values), view(index), axis);
   return y;
@@ -110,7 +121,7 @@ Tensor products_of_arrivals(const Tensor& x, int axis, const Tensor& index, cons
   Tensor values = gather(source, axis, order.expand(index.shape()));
   for (std::int64_t distance = 1; distance < index.size(axis); distance *= 2)
     values = values * where(targets == shifted(targets, axis, distance, -1), shifted(values, axis, distance, 1), 1);
-  return put(ones_like(x), axis, targets.expand(index.shape()), values);
+  return put(ones_like(x), axis, targets.expand(index.shape()), {values});
 }
 
 /// x in a dtype to combine in: i32 for u8 and bool, which scatter_add refuses, and f32 for 16-bit floats.
@@ -133,7 +144,7 @@ Tensor reduce_arrivals(const Tensor& x, int axis, const Tensor& index, const Ten
   const bool differentiates = needs_grad(x) || needs_grad(source);
   const auto x_counts = [&] { return include_self ? ones({}, {boolean, x.device()}) : arrivals(x, axis, index) == 0; };
   if (reduction == ScatterReduction::sum || reduction == ScatterReduction::mean) {
-    Tensor total = scatter_add(include_self ? x : put(x, axis, index, zeros({}, x.options())), axis, index, source);
+    Tensor total = scatter_add(include_self ? x : put(x, axis, index, {.number = 0}), axis, index, source);
     if (reduction == ScatterReduction::sum) return total;
     const Tensor count = arrivals(x, axis, index), terms = (include_self ? count + 1 : maximum(count, 1)).to(x.dtype());
     return is_floating(x.dtype()) ? total / terms : floor_divide(total, terms);
@@ -178,9 +189,9 @@ Tensor adl_barrier::scatter(const Tensor& x, int axis, const Tensor& index, cons
   const OpScope scope("scatter");
   const Tensor targets = checked_targets(x, axis, index);
   axis = checked_axis(axis, x.shape());
-  if (source.tensor() == nullptr) return put(x, axis, targets, full({}, source.number(), x.options()));
+  if (source.tensor() == nullptr) return put(x, axis, targets, {.number = held_number(source.number(), x.dtype())});
   check_alike("input", x, "source", *source.tensor());
-  return put(x, axis, targets, covered(*source.tensor(), index));
+  return put(x, axis, targets, {covered(*source.tensor(), index)});
 }
 
 Tensor adl_barrier::scatter_reduce(const Tensor& x, int axis, const Tensor& index, const Tensor& source,

@@ -39,7 +39,7 @@ Tensor border(const Tensor& x, int axis, std::int64_t count, bool is_before, Pad
   return (is_before ? x.slice(axis, 0, 1) : x.slice(axis, size - 1, size)).expand(shape);
 }
 
-/// Pads one axis after another. It copies whole runs, and so suits the CPU unless those are short.
+/// Pads one axis after another, by copying whole runs.
 Tensor with_borders(const Tensor& x, const std::vector<std::int64_t>& padding, PadMode mode) {
   Tensor y = x;
   for (int axis = -padded_axes(x, padding); axis < 0; ++axis) {
@@ -52,16 +52,25 @@ Tensor with_borders(const Tensor& x, const std::vector<std::int64_t>& padding, P
   return y;
 }
 
-/// One gather along all the axes from `first` on, in which lists[i] holds the indices along axis first + i.
-Tensor remapped(const Tensor& x, int first, const std::vector<Tensor>& lists) {
+/// The same with no history, and with x copied only once: the borders are filled in from the result's own interior.
+Tensor filled_with_borders(const Tensor& x, const std::vector<std::int64_t>& padding, PadMode mode) {
+  const int pairs = padded_axes(x, padding);
+  const auto amount = [&](int axis, int side) { return std::max<std::int64_t>(padding[-2 * axis - 2 + side], 0); };
   Shape shape = x.shape();
-  Tensor index;
-  for (int axis = first; const Tensor& list : lists) {
-    index = index.defined() ? (index * x.size(axis)).unsqueeze(-1) + list : list;
-    shape[axis++] = list.numel();
+  for (int axis = -pairs; axis < 0; ++axis) shape[axis] += amount(axis, 0) + amount(axis, 1);
+  std::vector<Tensor> nested{empty(shape, x.options())};  // each is the interior of the one before, along one axis
+  for (int axis = -pairs; axis < 0; ++axis)
+    nested.push_back(nested.back().slice(axis, amount(axis, 0), amount(axis, 0) + x.size(axis)));
+  raw_copy(nested.back(), x);
+  for (int axis = -1; axis >= -pairs; --axis) {
+    for (const int side : {0, 1}) {
+      const std::int64_t count = amount(axis, side), first = side == 0 ? 0 : shape[axis] - count;
+      if (count > 0)
+        raw_copy(nested[pairs + axis].slice(axis, first, first + count),
+                 border(nested[pairs + axis + 1], axis, count, side == 0, mode));
+    }
   }
-  return index_select(x.flatten(first, first + static_cast<int>(lists.size()) - 1), first, index.flatten())
-      .reshape(shape);
+  return nested.front();
 }
 
 /// Pads in one gather.
@@ -155,15 +164,13 @@ Tensor pad(const Tensor& x, const std::vector<std::int64_t>& padding, PadMode mo
   const OpScope scope("pad");
   const int pairs = padded_axes(x, padding);
   for (int i = 0; i < 2 * pairs; ++i) check_border(x, -1 - i / 2, padding[i], mode);
-  constexpr std::int64_t kShortRun = 32, kLargestIndex = 1 << 24;
-  // Under fusion, a GPU gathers all the axes at once. The CPU gathers only a short last axis, whose index is short too.
-  std::vector<std::int64_t> gathered, copied = padding;
-  if (pairs > 0 && x.numel() > 0 && !is_channels_last(x) && std::ranges::max(padding) < kLargestIndex) {
-    if (x.device().is_gpu() && fuses_reductions(x.device())) gathered = padding;
-    if (!x.device().is_gpu() && x.size(-1) < kShortRun) gathered = {padding[0], padding[1]};
-  }
-  std::fill_n(copied.begin(), gathered.size(), 0);
-  const Tensor y = with_borders(gathered.empty() ? x : gathered_with_borders(x, gathered, mode), copied, mode);
+  constexpr std::int64_t kLargestIndex = 1 << 24;
+  // Under fusion, a GPU gathers all the axes at once.
+  const bool gathers = x.device().is_gpu() && fuses_reductions(x.device()) && pairs > 0 && x.numel() > 0 &&
+                       !is_channels_last(x) && std::ranges::max(padding) < kLargestIndex;
+  const bool fills = !x.device().is_gpu() && !needs_grad(x) && !modes().fuse && !is_channels_last(x) && pairs > 0 &&
+                     std::ranges::max(padding) < kLargestIndex;
+  const Tensor y = (gathers ? gathered_with_borders : (fills ? filled_with_borders : with_borders))(x, padding, mode);
   std::vector<std::int64_t> crops = padding;
   for (std::int64_t& amount : crops) amount = std::min<std::int64_t>(amount, 0);
   return y.is(x) || std::ranges::min(crops) < 0 ? pad(y, crops, Scalar(0)) : y;
@@ -182,6 +189,15 @@ Tensor flip(const Tensor& x, const Shape& axes) {
       lists.push_back(std::ranges::count(flipped, axis) > 0 ? backwards(axis)
                                                             : arange(x.size(axis), {.device = x.device()}));
     y = remapped(y, static_cast<int>(first), lists);
+  } else if (flipped.rank() > 0 && x.numel() > 0 && !x.device().is_gpu()) {
+    View reversed = view(x);
+    for (const std::int64_t axis : flipped) {
+      std::int64_t& stride = reversed.strides[static_cast<int>(axis)];
+      reversed.data = reversed.as<std::byte>() + (x.size(static_cast<int>(axis)) - 1) * stride * size_of(x.dtype());
+      stride = -stride;
+    }
+    y = empty(x.shape(), x.options());
+    primitives(y).copy(view(y), reversed);
   } else {
     for (const std::int64_t axis : flipped)
       y = index_select(y, static_cast<int>(axis), backwards(static_cast<int>(axis)));

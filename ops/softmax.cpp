@@ -19,24 +19,32 @@ Tensor composed_backward(const Tensor& upstream, const Tensor& output, bool log,
   return dx.to(output.dtype());
 }
 
-/// On the CPU, vectors along the later axes beat transposing a short axis into rows of less than a vector or two.
+/// Working along the later axes beats transposing a short axis into rows of less than a vector or two.
 bool has_short_outer_axis(const Tensor& x, int axis) {
   constexpr std::int64_t kShort = 64, kFullVectors = 16;
-  return !x.device().is_gpu() && x.is_contiguous() && x.size(axis) < kShort && x.size(axis) > 0 &&
-         x.shape().product(detail::checked_axis(axis, x.shape()) + 1, x.rank()) >= kFullVectors;
+  return x.is_contiguous() && x.size(axis) < kShort && x.numel() > 0 &&
+         x.shape().product(axis + 1, x.rank()) >= kFullVectors;
+}
+
+/// On a GPU: the softmax of `in`, or with dy, the gradient for the result `in`.
+Tensor run_on_columns(const Tensor& in, const Tensor& dy, int axis, bool log) {
+  const Shape shape{in.shape().product(0, axis), in.size(axis), in.shape().product(axis + 1, in.rank())};
+  Tensor out = empty(in.shape(), in.options());
+  detail::row_kernels(in).softmax_of_columns(detail::view_as(out, shape), detail::view_as(in, shape),
+                                             detail::view(detail::raw_contiguous(dy)), log);
+  return out;
 }
 
 Tensor softmax_across_rows(const Tensor& x, int axis, bool log) {
+  const auto composed = [&] { return (log ? naive::log_softmax : naive::softmax)(detail::alias(x), axis); };
+  Tensor y = x.device().is_gpu() ? run_on_columns(x, {}, axis, log) : detail::in_few_passes(x, composed);
   detail::context().kernel = "softmax-columns";
-  Tensor y = detail::in_few_passes(x, [&] {
-    const Tensor values = detail::alias(x);
-    return log ? naive::log_softmax(values, axis) : naive::softmax(values, axis);
-  });
   record(
       log ? "log_softmax" : "softmax", {x}, {y}, {y},
       [axis, log](Backward& step) {
-        step.give(0, detail::in_few_passes(step.grad(),
-                                           [&] { return composed_backward(step.grad(), step.saved(0), log, axis); }));
+        const Tensor &output = step.saved(0), &dy = step.grad();
+        if (dy.device().is_gpu() && !step.creates_graph()) return step.give(0, run_on_columns(output, dy, axis, log));
+        step.give(0, detail::in_few_passes(dy, [&] { return composed_backward(dy, output, log, axis); }));
       },
       kAnyOrder);
   return y;
@@ -44,9 +52,9 @@ Tensor softmax_across_rows(const Tensor& x, int axis, bool log) {
 
 Tensor fused_softmax(const Tensor& x, int axis, bool log) {
   detail::check_rows("input", x);
+  axis = detail::checked_axis(axis, x.shape());
   if (has_short_outer_axis(x, axis)) return softmax_across_rows(x, axis, log);
-  if (detail::checked_axis(axis, x.shape()) != x.rank() - 1)
-    return fused_softmax(x.transpose(axis, -1), -1, log).transpose(axis, -1);
+  if (axis != x.rank() - 1) return fused_softmax(x.transpose(axis, -1), -1, log).transpose(axis, -1);
 
   const Tensor y = empty(x.shape(), x.options());
   if (y.numel() > 0) detail::row_kernels(x).softmax(Rows(y), Rows(x), log);

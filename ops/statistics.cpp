@@ -37,11 +37,13 @@ Tensor running_products(const Tensor& x, int axis) {
   return rows.reshape(lines.shape()).transpose(axis, -1).contiguous();
 }
 
-/// Primitives::recur along an axis, with no history. Undefined if the device has no kernel for it.
+/// Primitives::recur along an axis, with no history. Undefined for lines that are too long for one thread of a GPU.
 Tensor recurrence(const Tensor& factors, const Tensor& terms, int axis, bool reverse) {
-  if (factors.device().is_gpu() || factors.numel() == 0) return {};
+  constexpr std::int64_t kLongestWalk = 512;
+  if (factors.numel() == 0) return {};
   const Shape& shape = factors.shape();
   const Shape lines{shape.product(0, axis), shape[axis], shape.product(axis + 1, shape.rank())};
+  if (factors.device().is_gpu() && lines[1] > std::max(kLongestWalk, lines[0] * lines[2] / 4)) return {};
   Tensor y = empty(shape, factors.options());
   primitives(y).recur(view_as(y, lines), view_as(raw_contiguous(factors), lines), view_as(raw_contiguous(terms), lines),
                       reverse);
@@ -79,6 +81,25 @@ Tensor products_of_others(const Tensor& rows) {
   return before * shifted(after.defined() ? after : flip(cumulative_product(flip(rows, {1}), 1), {1}), 1, false);
 }
 
+/// The place along an axis of the k-th smallest element, with that axis kept.
+Tensor place_of_kth(const Tensor& x, int axis, std::int64_t k) {
+  if (x.device().is_gpu() || x.numel() == 0)
+    return topk(x, k, {.axis = axis, .largest = false}).indices.slice(axis, k - 1, k);
+  const Tensor lines = raw_contiguous(x.transpose(axis, -1));
+  const Tensor places = empty(lines.slice(-1, 0, 1).shape(), {i64});
+  primitives(x).kth_smallest(view(places), view_as(lines, {places.numel(), x.size(axis)}), k);
+  return places.transpose(axis, -1).contiguous();
+}
+
+/// For each element, the product of the others that it was reduced with, by division. Undefined unless that is as right
+/// as multiplying them, which only the CPU can find out without waiting. f64 has the range for the product of many f32.
+Tensor quotients_of_products(const Tensor& x, const Shape& kept) {
+  if (x.device().is_gpu() || x.dtype() != f32 || needs_grad(x)) return {};
+  const Tensor exact = x.to(f64), products = raw_reduce(ReduceOp::prod, exact, kept, f64);
+  const auto holds = [&](const Tensor& condition) { return primitives(x).holds(view(raw_contiguous(condition)), {}); };
+  return holds(isfinite(products)) && holds(x != 0) ? (products / exact).to(f32) : Tensor{};
+}
+
 }  // namespace
 
 Tensor adl_barrier::std(const Tensor& x, const Axes& axes, const VarOptions& options) {
@@ -102,7 +123,9 @@ Tensor adl_barrier::prod(const Tensor& x, const Axes& axes, const ReduceOptions&
   Tensor y = alias(raw_reduce(ReduceOp::prod, wide, kept, wide.dtype()), result, contiguous_strides(result), 0);
   record(
       "prod", {wide}, {y}, {wide},
-      [order](Backward& step) {
+      [order, kept](Backward& step) {
+        if (const Tensor others = quotients_of_products(step.saved(0), kept); others.defined())
+          return step.give(0, others * step.grad().reshape(kept));
         const Tensor ordered = step.saved(0).permute(order), dy = step.grad().reshape({step.grad().numel(), 1});
         Shape inverse = order;
         for (int axis = 0; axis < order.rank(); ++axis) inverse[static_cast<int>(order[axis])] = axis;
@@ -142,7 +165,7 @@ TopkResult adl_barrier::median(const Tensor& x, int axis, const ReduceOptions& o
   if (x.size(axis) == 0) fail<ShapeError>("axis {} of {} has no elements to choose from", axis, x.shape());
   const Tensor values = x.detach();
   const std::int64_t half = (x.size(axis) + 1) / 2;
-  Tensor index = topk(values, half, {.axis = axis, .largest = false}).indices.slice(axis, half - 1, half);
+  Tensor index = place_of_kth(values, axis, half);
   // argmax finds the first NaN.
   const Tensor largest = argmax(values, axis, {.keepdim = true});
   index = where(isnan(gather(values, axis, largest)), largest, index);

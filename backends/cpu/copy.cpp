@@ -31,6 +31,33 @@ void copy_rows(const TileView& out, const TileView& in, std::int64_t columns, st
   }
 }
 
+/// For rows of kMove to 2 kMove bytes, where a call for each would cost more than the copy: two moves that overlap.
+template <class T, std::size_t kMove>
+void copy_short_rows(const TileView& out, const TileView& in, std::int64_t columns, std::int64_t rows) {
+  constexpr std::int64_t kCount = kMove / sizeof(T);
+  if constexpr (kMove < 64) {
+    if (columns > 2 * kCount) return copy_short_rows<T, 2 * kMove>(out, in, columns, rows);
+  }
+  constexpr std::int64_t kPiece = std::min<std::int64_t>(kCount, 16 / sizeof(T));  // which fits any vector register
+  const std::int64_t last = columns - kCount, out_stride = out.row_stride, in_stride = in.row_stride;
+  T* to = static_cast<T*>(out.data);
+  const T* from = static_cast<const T*>(in.data);
+  auto copy = [=](auto repeats) mutable {
+    for (; rows > 0; --rows, to += out_stride, from += in_stride) {
+      [[maybe_unused]] const T value = *from;
+#pragma GCC unroll 8
+      for (std::int64_t i = 0; i < 2 * kCount; i += kPiece) {
+        const std::int64_t column = i < kCount ? i : last + i - kCount;
+        std::array<T, kPiece> piece;
+        if constexpr (repeats) piece.fill(value);
+        else std::memcpy(piece.data(), from + column, sizeof piece);
+        std::memcpy(to + column, piece.data(), sizeof piece);
+      }
+    }
+  };
+  in.column_stride == 0 ? copy(std::true_type{}) : copy(std::false_type{});
+}
+
 /// For a layout in which the output runs along axis 0 and the input along axis 1. Going through a small buffer, both
 /// are walked in whole cache lines, and strides that are powers of two do not compete for one set of the cache.
 void transpose(const View& out, const View& in, const Layout<2>& layout, std::int64_t elements) {
@@ -59,7 +86,9 @@ void transpose(const View& out, const View& in, const Layout<2>& layout, std::in
 /// which is those axes together. False, with nothing done, for other layouts.
 bool copy_cells(const View& out, const View& in, const Layout<2>& layout) {
   constexpr std::int64_t kLargestCell = 256;
-  if (out.dtype != in.dtype || layout.rank < 3 || std::max(layout.sizes[0], layout.sizes[1]) >= kShortRun) return false;
+  const bool is_tiny = std::max(layout.sizes[0], layout.sizes[1]) < kShortRun ||
+                       (layout.strides[1][1] == 1 && layout.sizes[0] * layout.sizes[1] <= kLargestCell);
+  if (out.dtype != in.dtype || layout.rank < 3 || !is_tiny) return false;
   int axes = 0;
   std::int64_t cell = 1;
   while (axes + 1 < layout.rank && cell * layout.sizes[axes] <= kLargestCell) cell *= layout.sizes[axes++];
@@ -81,11 +110,38 @@ bool copy_cells(const View& out, const View& in, const Layout<2>& layout) {
   return true;
 }
 
+/// For a layout in which both views run along axis 0.
+void copy_tiles(const View& out, const View& in, Layout<2> layout, std::int64_t elements) {
+  const std::int64_t width = std::max<std::int64_t>(layout.sizes[0], 1);
+  // A tile of a few short rows is mostly overhead. Tiles then run along the next axis, and each is repeated along this.
+  const bool skips_axis =
+      layout.rank > 2 && elements > 0 && width <= kTileSide && layout.sizes[1] < std::min(kShortRun, layout.sizes[2]);
+  const std::int64_t repeats = skips_axis ? layout.sizes[1] : 1;
+  const auto steps = layout.strides[1];
+  if (skips_axis) {
+    std::shift_left(layout.sizes.begin() + 1, layout.sizes.end(), 1);
+    std::shift_left(layout.strides.begin() + 1, layout.strides.end(), 1);
+    --layout.rank;
+  }
+  // Elements that lie apart cost up to a cache line each.
+  const std::int64_t cost = std::clamp<std::int64_t>(layout.rank > 1 ? kShortRun / width : layout.strides[0][0], 1, 8);
+  parallel_for(elements / repeats, grain_for(cost * repeats), [&](std::int64_t begin, std::int64_t end) {
+    const std::int64_t most = width < kShortRun || skips_axis ? kTileSize / repeats : end;
+    for_each_tile(layout, begin, end, most, [&](auto offsets, std::int64_t columns, std::int64_t rows) {
+      for (std::int64_t i = 0; i < repeats; ++i, offsets[0] += steps[0], offsets[1] += steps[1])
+        convert_tile(tile_at(out, layout, offsets, 0), tile_at(in, layout, offsets, 1), columns, rows);
+    });
+  });
+}
+
 }  // namespace
 
 void convert_tile(const TileView& out, const TileView& in, std::int64_t columns, std::int64_t rows) {
   if (out.is_one_run(columns, rows) && in.is_one_run(columns, rows)) {
     convert_run(out.data, out.dtype, out.column_stride, in.data, in.dtype, in.column_stride, columns * rows);
+  } else if (out.dtype == in.dtype && out.column_stride == 1 && (in.column_stride == 0 || in.column_stride == 1) &&
+             columns > 1 && columns * size_of(in.dtype) <= 128) {
+    with_type(out.dtype, [&]<class T>(T) { copy_short_rows<T, 2 * sizeof(T)>(out, in, columns, rows); });
   } else if (columns < kShortRun && rows > columns) {
     convert_tile(transposed(out), transposed(in), rows, columns);
   } else if (out.dtype == in.dtype && out.column_stride == 1) {
@@ -106,18 +162,17 @@ void CpuPrimitives::copy(const View& out, const View& in) {
   if (densest != 0 && elements > 0) {
     std::swap(layout.sizes[1], layout.sizes[densest]);
     std::swap(layout.strides[1], layout.strides[densest]);
-    return transpose(out, in, layout, elements);
+    if (!copy_cells(out, in, layout)) transpose(out, in, layout, elements);
+    return;
   }
-  parallel_for(elements, kGrain, [&](std::int64_t begin, std::int64_t end) {
-    const std::int64_t most = layout.sizes[0] < kShortRun ? kTileSize : end;
-    for_each_tile(layout, begin, end, most, [&](const auto& offsets, std::int64_t columns, std::int64_t rows) {
-      convert_tile(tile_at(out, layout, offsets, 0), tile_at(in, layout, offsets, 1), columns, rows);
-    });
-  });
+  copy_tiles(out, in, layout, elements);
 }
 
 void CpuPrimitives::copy_each(const View& out, std::int64_t step, const View& in, std::span<void* const> sources) {
-  parallel_for(std::ssize(sources), grain_for(out.shape.numel()), [&](std::int64_t begin, std::int64_t end) {
+  // Threads that wrote neighbouring elements would compete for cache lines. A single thread here lets copy() use them
+  // all.
+  const std::int64_t grain = std::max(grain_for(out.shape.numel()), 2 * kShortRun / std::max<std::int64_t>(step, 1));
+  parallel_for(std::ssize(sources), grain, [&](std::int64_t begin, std::int64_t end) {
     View to = out, from = in;
     for (std::int64_t i = begin; i < end; ++i) {
       to.data = element(out, i * step);

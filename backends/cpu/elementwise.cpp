@@ -1,7 +1,6 @@
 #include <functional>
 #include <retape/backends/cpu/backend.hpp>
 #include <retape/backends/cpu/elements.hpp>
-#include <retape/backends/cpu/fused/strips.hpp>
 #include <retape/backends/cpu/primitives.hpp>
 #include <retape/backends/cpu/spans.hpp>
 #include <retape/core/formulas/distributions.hpp>
@@ -59,26 +58,21 @@ void map(SpanKernel kernel, const View& out, const Operand& a, const Operand& b)
          [&](void* result, const auto& spans, std::int64_t count) { kernel(result, spans[0], spans[1], count); });
 }
 
-/// A column times a row. Nothing is read from memory, so copying the operands into blocks would double the time.
-bool multiply_outer(const View& out, const View& a, const View& b) {
-  constexpr std::int64_t kShortRow = 16;
-  if (out.dtype != f32 || !a || !b) return false;
+/// Broadcasts f32 operands without copying them into blocks. False, with nothing done, unless the rows are dense and
+/// long.
+bool combine_rows(TileKernel kernel, const View& out, const View& a, const View& b) {
+  if (kernel == nullptr || !a || !b || out.dtype != f32 || a.dtype != f32 || b.dtype != f32) return false;
   const auto layout = coalesce(out, a, b);
-  const auto [along, down] = std::pair(layout.strides[0], layout.strides[1]);
-  const int column = along[1] == 0 ? 1 : 2, row = 3 - column;
-  if (layout.rank < 2 || layout.sizes[0] < kShortRow || along[0] != 1 || along[column] != 0 || along[row] != 1 ||
-      down[row] != 0)
+  const auto [along_out, along_a, along_b] = layout.strides[0];
+  const std::int64_t width = layout.sizes[0], rows = out.shape.numel() / std::max<std::int64_t>(width, 1);
+  if (rows < 2 * thread_count() || width < kWidestVector || along_out != 1 || std::max(along_a, along_b) != 1)
     return false;
-  parallel_for(out.shape.numel(), kGrain, [&](std::int64_t begin, std::int64_t end) {
-    for_each_tile(layout, begin, end, end, [&](const auto& offsets, std::int64_t columns, std::int64_t rows) {
-      const auto op = [&](StripOp::Code code, int which) {
-        const View& x = *std::array{&out, &a, &b}[which];
-        return StripOp{code, nullptr, static_cast<std::byte*>(element(x, offsets[which])), down[which] * 4,
-                       along[which] * 4};
-      };
-      using enum StripOp::Code;
-      run_strips(std::array{op(load, row), op(mul_scalar, column), op(store, 0)}, {}, {rows, columns});
-    });
+  parallel_for(rows, grain_for(width), [&](std::int64_t begin, std::int64_t end) {
+    for_each_tile(layout, begin * width, end * width, end * width,
+                  [&](const auto& offsets, std::int64_t columns, std::int64_t height) {
+                    kernel(tile_at(out, layout, offsets, 0), tile_at(a, layout, offsets, 1),
+                           tile_at(b, layout, offsets, 2), columns, height);
+                  });
   });
   return true;
 }
@@ -130,7 +124,7 @@ Primitives& primitives() {
 
 void CpuPrimitives::fill(const View& out, Scalar value) {
   const auto layout = coalesce(out);
-  parallel_for(out.shape.numel(), 4 * kGrain, [&](std::int64_t begin, std::int64_t end) {
+  parallel_for(out.shape.numel(), 2 * kGrain, [&](std::int64_t begin, std::int64_t end) {
     for_each_run(layout, begin, end, end, [&](const auto& offsets, std::int64_t count) {
       fill_run(element(out, offsets[0]), out.dtype, layout.strides[0][0], value, count);
     });
@@ -150,7 +144,7 @@ void CpuPrimitives::binary(BinaryOp op, const View& out, const Operand& a, const
     if (op == BinaryOp::min) return map_masks(out, a, b, std::bit_and<std::uint8_t>());
     if (op == BinaryOp::max) return map_masks(out, a, b, std::bit_or<std::uint8_t>());
   }
-  if (op == BinaryOp::mul && multiply_outer(out, a.view, b.view)) return;
+  if (combine_rows(binary_tile_kernel(op), out, a.view, b.view)) return;
   map(binary_kernel(op, compute_dtype(out.dtype)), out, a, b);
 }
 

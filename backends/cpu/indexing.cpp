@@ -82,18 +82,46 @@ T sum_of(T a, T b) {
   else return T(static_cast<float>(a) + static_cast<float>(b));
 }
 
+/// The table's entries that one of several threads owns: a range that about its share of a sample of the ids falls in.
+std::pair<std::int64_t, std::int64_t> owned_entries(const View& ids, std::int64_t owner, std::int64_t owners) {
+  if (owners == 1) return {0, INT64_MAX};
+  std::array<std::int64_t, 64> sample;
+  const auto size = std::ssize(sample);
+  for (std::int64_t i = 0; i < size; ++i) sample[i] = ids.as<std::int64_t>()[i * ids.shape[0] / size];
+  std::ranges::sort(sample);
+  return {owner == 0 ? 0 : sample[owner * size / owners],
+          owner + 1 == owners ? INT64_MAX : sample[(owner + 1) * size / owners]};
+}
+
 /// Adds the rows in order, for a dtype that needs no wider accumulator. Each row of the table is updated by one thread.
 template <class T>
 void add_rows_in_place(const View& table, const View& rows, const View& ids) {
+  static constexpr std::int64_t kRowsAhead = 4, kPrefetchedColumns = 128, kLine = 64 / sizeof(T);
   const std::int64_t count = ids.shape[0], width = table.shape[1];
   const std::int64_t owners = width >= 16 && count * width >= 2 * kGrain ? thread_count() : 1;
+  const SpanKernel add = binary_kernel(BinaryOp::add, table.dtype);
   parallel_for(owners, 1, [=](std::int64_t owner, std::int64_t /*end*/) {
-    for (std::int64_t i = 0; i < count; ++i) {
-      const std::int64_t entry = ids.as<std::int64_t>()[i];
-      if (owners > 1 && entry % owners != owner) continue;
-      T* total = table.as<T>() + entry * width;
-      const T* row = rows.as<T>() + i * width;
-      for (std::int64_t j = 0; j < width; ++j) total[j] = sum_of(total[j], row[j]);
+    const auto [lowest, end] = owned_entries(ids, owner, owners);
+    // Whose row comes next cannot be predicted, so each thread first lists its own without a branch.
+    std::array<std::int64_t, Block::kSize> own;
+    for (std::int64_t first = 0; first < count; first += Block::kSize) {
+      std::size_t found = 0;
+      for (std::int64_t i = first; i < std::min(first + Block::kSize, count); ++i) {
+        own[found] = i;
+        found += std::cmp_less(static_cast<std::uint64_t>(ids.as<std::int64_t>()[i] - lowest), end - lowest) ? 1 : 0;
+      }
+      for (std::size_t next = 0; next < found; ++next) {
+        const std::int64_t i = own[next], later = own[std::min(next + kRowsAhead, found - 1)];
+        for (std::int64_t j = 0; j < std::min(width, kPrefetchedColumns); j += kLine) {
+          __builtin_prefetch(table.as<T>() + ids.as<std::int64_t>()[later] * width + j, 1);
+          __builtin_prefetch(rows.as<T>() + later * width + j);
+        }
+        T* total = table.as<T>() + ids.as<std::int64_t>()[i] * width;
+        const T* row = rows.as<T>() + i * width;
+        if (width >= 16) add(total, total, row, width);
+        else
+          for (std::int64_t j = 0; j < width; ++j) total[j] = sum_of(total[j], row[j]);
+      }
     }
   });
 }
@@ -111,6 +139,11 @@ void CpuPrimitives::gather(const View& out, const View& source, const View& inde
 
 void CpuPrimitives::scatter_add(const View& out, const View& source, const View& index, int axis) {
   check_indices(index, out.shape[axis]);
+  const bool adds_rows = axis == 0 && index.shape.rank() == 2 && index.strides == Shape{1, 0} &&
+                         source.shape[1] == out.shape[1] && is_contiguous(out.shape, out.strides) &&
+                         is_contiguous(source.shape, source.strides);
+  if (adds_rows && out.dtype == compute_dtype(out.dtype))
+    return add_rows(out, source, {index.data, i64, {index.shape[0]}, {1}});
   with_type(out.dtype, [&]<class T>(T) {
     for_each_scattered<T>(out, source, index, axis, [](const T& from, T& to) { to = sum_of(to, from); });
   });
@@ -120,7 +153,14 @@ void CpuPrimitives::scatter(std::initializer_list<Scattered> pairs, const View& 
   for (const Scattered& pair : pairs) {
     check_indices(index, pair.out.shape[axis]);
     with_type(pair.out.dtype, [&]<class T>(T) {
-      for_each_scattered<T>(pair.out, pair.source, index, axis, [](const T& from, T& to) { to = from; });
+      T number{};
+      View source = pair.source;
+      if (!source) {
+        fill_run(&number, pair.out.dtype, 1, pair.number, 1);
+        source = {&number, pair.out.dtype, index.shape, index.strides};
+        for (int other = 0; other < index.shape.rank(); ++other) source.strides[other] = 0;
+      }
+      for_each_scattered<T>(pair.out, source, index, axis, [](const T& from, T& to) { to = from; });
     });
   }
 }

@@ -26,8 +26,10 @@ class CpuPrimitives final : public Primitives {
   // reductions.cpp
   void reduce(ReduceOp op, const View& out, const View& in, bool accumulate) override;
   void cumsum(const View& out, const View& in, bool reverse) override;
+  bool holds(const View& condition, std::string_view message) override;
   void recur(const View& out, const View& factors, const View& terms, bool reverse) override;
   // sort.cpp
+  void kth_smallest(const View& indices, const View& in, std::int64_t k) override;
   void topk(const View& values, const View& indices, const View& in, bool largest) override;
   void search(const View& places, const View& sorted, const View& values, bool right) override;
   // indexing.cpp

@@ -1,4 +1,7 @@
 #include <array>
+#include <cstring>
+#include <functional>
+#include <numeric>
 #include <retape/backends/cpu/elements.hpp>
 #include <retape/backends/cpu/fused/strips.hpp>
 #include <retape/backends/cpu/primitives.hpp>
@@ -9,12 +12,23 @@
 namespace retape::detail::cpu {
 namespace {
 
-/// Combines each of `rows` contiguous rows of n elements into one element. out may be in.
-using CollapseKernel = void (*)(void* out, const void* in, std::int64_t rows, std::int64_t n);
+/// Reduces contiguous [rows, n, inner] to [rows, inner]. out may be in.
+using CollapseKernel = void (*)(void* out, const void* in, std::int64_t rows, std::int64_t n, std::int64_t inner);
 
 template <BinaryOp kOp, class T>
-void collapse_rows(void* out, const void* in, std::int64_t rows, std::int64_t n) {
+void collapse_rows(void* out, const void* in, std::int64_t rows, std::int64_t n, std::int64_t inner) {
   constexpr std::int64_t kChains = 16;  // independent, so that the compiler puts them in vectors
+  if (inner > 1) {
+    for (std::int64_t row = 0; row < rows; ++row) {
+      for (std::int64_t column = 0; column < inner; ++column) {
+        const T* x = static_cast<const T*>(in) + row * n * inner + column;
+        T total = x[0];
+        for (std::int64_t i = 1; i < n; ++i) total = binary<kOp>(total, x[i * inner]);
+        static_cast<T*>(out)[row * inner + column] = total;
+      }
+    }
+    return;
+  }
   for (std::int64_t row = 0; row < rows; ++row) {
     const T* x = static_cast<const T*>(in) + row * n;
     T total = x[0];
@@ -83,7 +97,7 @@ struct Folder {
       const void* last = tail.read(dtype, element(in, first + count * width - rest), in.dtype, 1, rest);
       combine(total.data(), total.data(), last, rest);
     }
-    if (width == 1) return collapse(total.data(), total.data(), 1, group);
+    if (width == 1) return collapse(total.data(), total.data(), 1, group, 1);
     for (; group > 1; group -= group / 2) {
       const void* upper_half = element({total.data(), dtype}, (group - group / 2) * width);
       combine(total.data(), total.data(), upper_half, group / 2 * width);
@@ -91,7 +105,9 @@ struct Folder {
   }
 
   /// Whether lines of n elements can be folded in vector registers.
-  bool folds_in_registers(std::int64_t n) const { return dtype == f32 && op != BinaryOp::mul && n >= 64; }
+  bool folds_in_registers(std::int64_t n) const {
+    return dtype == f32 && op != BinaryOp::mul && n >= (op == BinaryOp::add ? 13 : 6);
+  }
 
   /// Reduces each of `count` contiguous lines of n elements to one float.
   void lines_in_registers(float* totals, std::int64_t first, std::int64_t count, std::int64_t n) const {
@@ -107,26 +123,37 @@ struct Folder {
       return;
     }
     using enum StripOp::Code;
-    alignas(64) std::array<float, 16> partials;
+    alignas(64) std::array<float, kStripBytes / sizeof(float)> partials;
     const auto bytes = static_cast<std::int64_t>(size_of(in.dtype));
     const StripOp read{in.dtype == f32   ? load
                        : in.dtype == f16 ? load_f16
                                          : load_bf16,
                        nullptr, static_cast<std::byte*>(element(in, first)), n * bytes, bytes};
-    const StripOp absorb{op == BinaryOp::add   ? fold_add
-                         : op == BinaryOp::max ? fold_max
-                                               : fold_min,
-                         nullptr, static_cast<std::byte*>(static_cast<void*>(partials.data()))};
+    const StripOp absorb{.code = op == BinaryOp::add ? fold_add : (op == BinaryOp::max ? fold_max : fold_min),
+                         .operand = static_cast<std::byte*>(static_cast<void*>(partials.data())),
+                         .is_strip = true};
     run_strips(std::array{read, absorb}, std::array{Fold{op, partials.data(), totals, false}}, {count, n});
   }
 
-  /// Reduces each of `count` contiguous rows of n elements to one element. Neither n nor count exceeds Block::kSize.
-  void short_lines(Block& totals, std::int64_t first, std::int64_t count, std::int64_t n) const {
+  /// Sums each of `count` contiguous lines of bytes, such as a mask's, without widening them to 64 bits first.
+  void sum_bytes(std::int64_t* totals, std::int64_t first, std::int64_t count, std::int64_t n) const {
+    constexpr std::int64_t kFitsSixteenBits = 256;
+    for (const std::uint8_t* line = in.as<std::uint8_t>() + first; count > 0; --count, line += n, ++totals) {
+      *totals = 0;
+      for (std::int64_t start = 0; start < n; start += kFitsSixteenBits)
+        *totals += std::accumulate(line + start, line + std::min(start + kFitsSixteenBits, n), std::uint16_t{0},
+                                   std::plus<std::uint16_t>());
+    }
+  }
+
+  /// Reduces contiguous [count, n, inner] to [count, inner]. A block holds the result, and also one [n, inner].
+  void short_lines(Block& totals, std::int64_t first, std::int64_t count, std::int64_t n, std::int64_t inner) const {
     Block block;
+    const std::int64_t size = n * inner;
     for (std::int64_t line = 0; line < count;) {
-      const std::int64_t some = in.dtype == dtype ? count : std::min(Block::kSize / n, count - line);
-      collapse(element({totals.data(), dtype}, line),
-               block.read(dtype, element(in, first + line * n), in.dtype, 1, some * n), some, n);
+      const std::int64_t some = in.dtype == dtype ? count : std::min(Block::kSize / size, count - line);
+      collapse(element({totals.data(), dtype}, line * inner),
+               block.read(dtype, element(in, first + line * size), in.dtype, 1, some * size), some, n, inner);
       line += some;
     }
   }
@@ -138,14 +165,22 @@ template <class Emit>
 void fold(BinaryOp op, const View& in, DType dtype, std::int64_t segments, const Emit& emit) {
   const Folder folder{in, op, dtype, binary_kernel(op, dtype), collapse_kernel(op, dtype)};
   const std::int64_t n = in.shape[1], inner = in.shape[2], tiles = ceil_div(inner, Block::kSize);
-  if (inner == 1 && segments == 1 && n <= Block::kSize) {
-    return parallel_for(in.shape[0], grain_for(n), [&](std::int64_t begin, std::int64_t end) {
+  constexpr std::int64_t kTinySlab = 64, kShortRun = 12;
+  const bool sums_floats =
+      op == BinaryOp::add && in.dtype == f32 && dtype == f32 && inner == 1 && n > kShortRun && n <= 4 * Block::kSize;
+  const bool sums_bytes = op == BinaryOp::add && size_of(in.dtype) == 1 && dtype == i64 && inner == 1 && n > kShortRun;
+  if (segments == 1 && (inner == 1 ? n <= Block::kSize || sums_bytes || folder.folds_in_registers(n)
+                                   : n * inner <= kTinySlab && inner <= kShortRun)) {
+    return parallel_for(in.shape[0], grain_for(n * inner), [&](std::int64_t begin, std::int64_t end) {
       Block totals;
-      for (std::int64_t line = begin; line < end; line += Block::kSize) {
-        const std::int64_t count = std::min(Block::kSize, end - line);
-        if (folder.folds_in_registers(n)) folder.lines_in_registers(totals.data<float>(), line * n, count, n);
-        else folder.short_lines(totals, line * n, count, n);
-        emit(totals, line, count);
+      for (std::int64_t line = begin; line < end; line += Block::kSize / inner) {
+        const std::int64_t count = std::min(Block::kSize / inner, end - line);
+        if (sums_floats) sum_rows(totals.data<float>(), in.as<float>() + line * n, count, n);
+        else if (sums_bytes) folder.sum_bytes(totals.data<std::int64_t>(), line * n, count, n);
+        else if (inner == 1 && folder.folds_in_registers(n))
+          folder.lines_in_registers(totals.data<float>(), line * n, count, n);
+        else folder.short_lines(totals, line * n * inner, count, n, inner);
+        emit(totals, line * inner, count * inner);
       }
     });
   }
@@ -159,6 +194,7 @@ void fold(BinaryOp op, const View& in, DType dtype, std::int64_t segments, const
       const std::int64_t width = std::min(Block::kSize, inner - column);
       if (inner == 1 && folder.folds_in_registers(count))
         folder.lines_in_registers(total.data<float>(), first, 1, count);
+      else if (sums_bytes) folder.sum_bytes(total.data<std::int64_t>(), first, 1, count);
       else if (inner <= Block::kSize / 4) folder.short_rows(total, first, count, inner);
       else folder.rows(total, first, count, inner, width);
       emit(total, part * inner + column, width);
@@ -198,7 +234,7 @@ void find_extremes(bool largest, const View& out, const View& in) {
         const std::int64_t count = std::min(Block::kSize, n - start);
         const T* x = read(start, count);
         T extreme{};
-        extreme_of(&extreme, x, 1, count);
+        extreme_of(&extreme, x, 1, count, 1);
         if (start > 0 && !beats(extreme, leaders[0])) continue;
         leaders[0] = extreme;
         *best = start + (std::find_if(x, x + count, [=](T value) { return value == extreme || value != value; }) - x);
@@ -298,6 +334,10 @@ void CpuPrimitives::reduce(ReduceOp op, const View& out, const View& in, bool ac
 
 void CpuPrimitives::cumsum(const View& out, const View& in, bool reverse) {
   with_type(in.dtype, [&]<class T>(T) { running_sums<T>(out, in, reverse); });
+}
+
+bool CpuPrimitives::holds(const View& condition, std::string_view /*message*/) {
+  return std::memchr(condition.data, 0, condition.shape.numel()) == nullptr;
 }
 
 void CpuPrimitives::recur(const View& out, const View& factors, const View& terms, bool reverse) {

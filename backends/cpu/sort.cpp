@@ -61,6 +61,32 @@ class Row {
     if ((k <= kFew || n_ <= kShort) && dropped_bits_ == 0) select_few(entries, k);
     else select_many(entries, capacity, k);
   }
+  /// The last of the first k entries, by quickselect with a partition that has no branch. `entries` holds the whole
+  /// row.
+  Entry kth(Entry* entries, std::int64_t k) const {
+    if (n_ <= kFew || dropped_bits_ > 0) {
+      select(entries, n_, k);
+      return entries[k - 1];
+    }
+    for_each_block([&](const Rank* ranks, std::int64_t first, std::int64_t size) {
+      for (std::int64_t i = 0; i < size; ++i) entries[first + i] = pack(ranks[i], first + i);
+    });
+    Entry *begin = entries, *end = entries + n_, *wanted = entries + k - 1;
+    for (int rounds = 2 * index_bits_; end - begin > 4 && rounds > 0; --rounds) {
+      const Entry a = *begin, b = begin[(end - begin) / 2], c = end[-1];
+      const Entry pivot = std::max(std::min(a, b), std::min(std::max(a, b), c));
+      Entry* split = begin;
+      for (Entry* next = begin; next != end; ++next) {
+        const Entry entry = std::exchange(*next, *split);
+        *split = entry;
+        split += entry < pivot ? 1 : 0;
+      }
+      (wanted < split ? end : begin) = split;
+    }
+    sort(begin, end - begin);
+    return *wanted;
+  }
+
   std::int64_t index(Entry entry) const { return static_cast<std::int64_t>(entry & ((Entry{1} << index_bits_) - 1)); }
 
  private:
@@ -165,13 +191,30 @@ void top_rows(const View& values, const View& indices, const View& in, bool larg
   });
 }
 
+/// Calls action(T{}) with the type as which Row reads the dtype.
+template <class Action>
+void with_key_type(DType dtype, const Action& action) {
+  if (size_of(dtype) == 8) is_floating(dtype) ? action(double{}) : action(std::int64_t{});
+  else is_floating(dtype) ? action(float{}) : action(std::int32_t{});
+}
+
 }  // namespace
 
 void CpuPrimitives::topk(const View& values, const View& indices, const View& in, bool largest) {
-  const bool wide = size_of(in.dtype) == 8;
-  const auto kernel = is_floating(in.dtype) ? (wide ? top_rows<double> : top_rows<float>)
-                                            : (wide ? top_rows<std::int64_t> : top_rows<std::int32_t>);
-  kernel(values, indices, in, largest);
+  with_key_type(in.dtype, [&]<class T>(T) { top_rows<T>(values, indices, in, largest); });
+}
+
+void CpuPrimitives::kth_smallest(const View& indices, const View& in, std::int64_t k) {
+  const std::int64_t rows = in.shape[0], pitch = ceil_div(in.shape[1], 16) * 16;
+  const Buffer scratch(Device::cpu(), std::min<std::int64_t>(thread_count(), rows) * pitch * sizeof(Entry));
+  parallel_for(rows, grain_for(16 * in.shape[1]), [&](std::int64_t begin, std::int64_t end, int part) {
+    with_key_type(in.dtype, [&]<class T>(T) {
+      for (std::int64_t r = begin; r < end; ++r) {
+        const Row<T> row(in, r, false);
+        indices.as<std::int64_t>()[r] = row.index(row.kth(scratch.data<Entry>() + part * pitch, k));
+      }
+    });
+  });
 }
 
 void CpuPrimitives::search(const View& places, const View& sorted, const View& values, bool right) {

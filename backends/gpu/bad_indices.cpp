@@ -36,8 +36,7 @@ void BadIndices::throw_any() {
     const std::int64_t value = record.value, limit = record.limit;
     const std::uint64_t author = record.author;
     record.what = nullptr;
-    message = limit < 0 ? fmt::format("{} is out of range", what)
-                        : fmt::format("{} {} is outside [0, {})", what, value, limit);
+    message = limit < 0 ? what : fmt::format("{} {} is outside [0, {})", what, value, limit);
     undelivered_.try_emplace(author, message);
   }
   if (const auto own = undelivered_.extract(thread_number())) throw IndexError(own.mapped());

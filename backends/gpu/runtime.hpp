@@ -71,7 +71,7 @@ struct LaunchConfig {
 int count_resident_blocks(const void* kernel, const LaunchConfig& config);
 void launch_kernel(const void* kernel, const LaunchConfig& config, void** arguments);
 
-/// Gives "OP: `what` 7 is outside [0, 4)", or without a limit "OP: `what` is out of range".
+/// Gives "OP: `what` 7 is outside [0, 4)", or without a limit "OP: `what`".
 BadIndexFlag bad_index_flag(std::string_view what);
 
 [[noreturn]] void unsupported_dtype(DType dtype);

@@ -132,12 +132,12 @@ RETAPE_FORMULA T floored_quotient(T a, T b) {
 }
 
 constexpr bool takes_integers(BinaryOp op) {
-  return op != BinaryOp::div && op != BinaryOp::pow && op != BinaryOp::atan2;
+  return op != BinaryOp::div && op != BinaryOp::pow && op != BinaryOp::atan2 && op != BinaryOp::leaky_relu;
 }
 /// Whether the formula is an instruction or two, and holds for CPU vectors too.
 constexpr bool is_simple(BinaryOp op) {
   using enum BinaryOp;
-  return op == add || op == sub || op == mul || op == div || op == max || op == min;
+  return op == add || op == sub || op == mul || op == div || op == max || op == min || op == leaky_relu;
 }
 
 template <BinaryOp kOp, class T, class M = StandardMath<T>>
@@ -154,6 +154,7 @@ RETAPE_FORMULA T binary(T a, T b) {
   else if constexpr (kOp == BinaryOp::sub) return a - b;
   else if constexpr (kOp == BinaryOp::mul) return a * b;
   else if constexpr (kOp == BinaryOp::div) return a / b;
+  else if constexpr (kOp == BinaryOp::leaky_relu) return M::select(T(0) < a, a, a * b);
   else if constexpr (kOp == BinaryOp::pow) return M::pow(a, b);
   else {
     static_assert(kOp == BinaryOp::atan2, "this op has no formula");

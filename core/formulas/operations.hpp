@@ -36,7 +36,8 @@ enum class UnaryOp : std::uint8_t {
   acos
 };
 /// max and min propagate NaN. remainder and floor_divide round towards minus infinity, as Python's do.
-enum class BinaryOp : std::uint8_t { add, sub, mul, div, pow, max, min, atan2, remainder, floor_divide };
+/// leaky_relu takes its slope as the second operand.
+enum class BinaryOp : std::uint8_t { add, sub, mul, div, pow, max, min, atan2, remainder, floor_divide, leaky_relu };
 enum class CompareOp : std::uint8_t { eq, ne, lt, le, gt, ge };
 /// In the extremes NaN wins, and the first index wins a tie.
 enum class ReduceOp : std::uint8_t { sum, mean, max, min, argmax, argmin, prod };
@@ -83,6 +84,7 @@ constexpr const char* name_of(BinaryOp op) {
     case BinaryOp::pow: return "pow";
     case BinaryOp::max: return "max";
     case BinaryOp::min: return "min";
+    case BinaryOp::leaky_relu: return "leaky_relu";
     case BinaryOp::atan2: return "atan2";
     case BinaryOp::remainder: return "remainder";
     case BinaryOp::floor_divide: return "floor_divide";

@@ -10,6 +10,7 @@
 #include <retape/core/formulas/philox.hpp>
 #include <retape/core/interfaces/view.hpp>
 #include <span>
+#include <string_view>
 
 namespace retape::detail {
 
@@ -34,6 +35,15 @@ struct GemmArgs {
   View bias{};  // [n], contiguous, in c's dtype
   bool accumulate = false;
 };
+
+/// One of the arrays that a scatter writes, and the values for it.
+struct Scattered {
+  View out, source;
+  Scalar number{};  // if the source is absent
+};
+
+/// Up to this many indices along the axis, a GPU's scatter checks each against the later ones.
+inline constexpr std::int64_t kOrderedScatter = 16;
 
 class Primitives {
  public:
@@ -64,28 +74,32 @@ class Primitives {
   /// Along the middle axis of contiguous [outer, n, inner].
   virtual void cumsum(const View& out, const View& in, bool reverse) = 0;
   /// out[i] = factors[i] * out[i - 1] + terms[i] along the middle axis of contiguous [outer, n, inner], in f32, f64 or
-  /// i64. It starts from 0, or without terms from 1. Only the CPU has it.
-  virtual void recur(const View& /*out*/, const View& /*factors*/, const View& /*terms*/, bool /*reverse*/) {}
+  /// i64. It starts from 0, or without terms from 1. One thread takes a whole line.
+  virtual void recur(const View& out, const View& factors, const View& terms, bool reverse) = 0;
   /// Contiguous: for each of the values [rows, m], its i64 place in that row of `sorted` [rows, n]; see place_among().
   virtual void search(const View& places, const View& sorted, const View& values, bool right) = 0;
   /// Contiguous [rows, n] to the [rows, k] largest (or smallest), in order; NaN is largest, lower indices win ties.
   virtual void topk(const View& values, const View& indices, const View& in, bool largest) = 0;
 
+  /// The [rows] indices that topk would give last for the k smallest. Only the CPU has it.
+  virtual void kth_smallest(const View& /*indices*/, const View& /*in*/, std::int64_t /*k*/) {}
+
   // PyTorch's gather and scatter_add, with any strides and i64 indices. `index` has the shape of out and source.
   virtual void gather(const View& out, const View& source, const View& index, int axis) = 0;
   virtual void scatter_add(const View& out, const View& source, const View& index, int axis) = 0;
-  /// Like scatter_add, but it assigns, in any dtype. Where an index repeats, the last value wins on the CPU, and any
-  /// one of them on a GPU.
-  /// Up to two pairs of one dtype can share the indices and a launch, as a cache's keys and values do.
-  struct Scattered {
-    View out, source;
-  };
+  /// Like scatter_add, but it assigns, in any dtype. Where an index repeats the last value wins, or on a GPU beyond
+  /// kOrderedScatter any of them. Up to two pairs of one dtype can share the indices and a launch, as a cache's keys
+  /// and values do.
   virtual void scatter(std::initializer_list<Scattered> pairs, const View& index, int axis) = 0;
   /// Like scatter_add, with max or min, and on the CPU also mul. For dtypes of 32 or 64 bits.
   virtual void scatter_with(BinaryOp op, const View& out, const View& source, const View& index, int axis) = 0;
   // Contiguous: table [entries, width], i64 ids [n], rows [n, width]. add_rows rounds once for each entry.
   virtual void take_rows(const View& rows, const View& table, const View& ids) = 0;
   virtual void add_rows(const View& table, const View& rows, const View& ids) = 0;
+
+  /// Whether a contiguous bool view is true everywhere. A GPU returns true without waiting, and if that was wrong its
+  /// next synchronisation throws IndexError with the message.
+  virtual bool holds(const View& condition, std::string_view message) = 0;
 
   virtual void gemm(const GemmArgs& args) = 0;
 };

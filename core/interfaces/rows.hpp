@@ -61,6 +61,9 @@ class RowKernels {
 
   virtual void softmax(const View& y, const View& x, bool log) = 0;
   virtual void softmax_backward(const View& dx, const View& dy, const View& y, bool log) = 0;
+  /// Along the short middle axis of contiguous [outer, n, inner]. Forward maps x to y, and backward y and dy to dx.
+  /// Only a GPU has it.
+  virtual void softmax_of_columns(const View& /*out*/, const View& /*in*/, const View& /*dy*/, bool /*log*/) {}
 
   /// With a residual, writes x + residual to `sum` and normalises that rounded value.
   virtual void norm(const View& y, const NormArgs& args, const View& residual, const View& sum) = 0;

@@ -49,6 +49,13 @@ Tensors piecewise(const Tensors& x) {
           tril(x[0], 3),    triu(x[0], -2), index_put(x[0], {x[2].squeeze(1) > 0.5}, x[1])};
 }
 
+TEST_CASE("a large transposed operand meets a contiguous one") {
+  check_all({{"on either side",
+              {normal({700, 3, 260}), normal({260, 3, 700})},
+              OP(Tensors{x[0] - x[1].transpose(0, 2), x[0].transpose(0, 2) * x[1]})},
+             {"as a gradient", {normal({2, 3, 90001})}, OP(Tensors{x[0] * 2, x[0].transpose(0, 2).contiguous()})}});
+}
+
 TEST_CASE("the CPU fuses large composed ops by itself, with the same results") {
   check_all(
       {{"piecewise", {normal({173, 203}, 3), normal({203}), uniform({173, 1}, 0, 1)}, piecewise},

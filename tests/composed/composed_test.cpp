@@ -175,6 +175,13 @@ TEST_CASE("scattered values that meet, and bad indices", "[device]") {
   CHECK(is_refused([&] { nll_loss(grid, ints({0, 3})); }));
 }
 
+TEST_CASE("a few 16-bit terms are added to a large tensor in f32", "[device][large]") {
+  const TensorOptions narrow{bf16, device()};
+  const Tensor y = scatter_add(full({3'000'000}, 256, narrow), 0, ints({7, 9, 7, 7, 7}), full({5}, 0.5, narrow));
+  CHECK(close(y.slice(0, 6, 10), {256, 258, 256, 256}, 0));
+  CHECK(sum(y != 256).item<std::int64_t>() == 1);
+}
+
 TEST_CASE("losses ignore what has no weight, even if it is infinite", "[device]") {
   const Tensor x = leaf({-kInf, 0, -kInf, -1}, {2, 2}), target = leaf({0, 1, 0, 1}, {2, 2});
   CHECK(close(kl_div(x, target, {.batchmean = true}), {0.5}));

@@ -172,6 +172,7 @@ TEST_CASE("reductions and running sums are right for short and long lines, and f
                              {2, 1300, 1},
                              {1, 40000, 1},
                              {2, 700, 3},
+                             {300, 3, 5},
                              {1, 20001, 2},
                              {2, 9, 128},
                              {2, 5, 600}}) {
@@ -221,6 +222,110 @@ TEST_CASE("copies and elementwise ops follow any order of axes, across tiles") {
       narrow.copy_(turned.to(f32));
       CHECK(equal(narrow + turned.to(f32) + ones({sizes[2]}), dense * 2 + 1));
     }
+  }
+}
+
+TEST_CASE("short rows are copied and broadcast whole, and no further") {
+  for (const DType dtype : {u8, bf16, f32, i64}) {
+    for (std::int64_t width = 1; width <= 130; ++width) {
+      CAPTURE(dtype, width);
+      const Tensor x = randint(1, 100, {5, width}).to(dtype), column = x.slice(1, 0, 1);
+      const Tensor padded = pad(x, {1, 2}), spread = pad(column.expand(x.shape()), {1, 2});
+      CHECK(padded.slice(1, 1, width + 1).to_vector<double>() == x.to_vector<double>());
+      CHECK(equal(sum(padded.to(f64), 1), sum(x.to(f64), 1)));
+      CHECK(equal(sum(spread.to(f64), 1), column.to(f64).flatten() * width));
+    }
+  }
+}
+
+TEST_CASE("borders and flips take the elements that indices name, also of short axes") {
+  for (const Shape& shape : {Shape{700, 3, 28}, Shape{5, 90, 6}, Shape{2, 4, 5000}}) {
+    const Tensor x = randn(shape), tracked = x.clone().requires_grad_();
+    for (const PadMode mode : {PadMode::reflect, PadMode::replicate, PadMode::circular})
+      CHECK(equal(pad(x, {4, 1, 2, -1}, mode), pad(tracked, {4, 1, 2, -1}, mode).detach()));
+    const auto backwards = [&](int axis) { return arange(shape[axis] - 1, -1, -1); };
+    const Tensor expected = index_select(index_select(x, 0, backwards(0)), 2, backwards(2));
+    CHECK(equal(flip(x, {0, 2}), expected));
+    CHECK(equal(flip(x.transpose(0, 2), {0, 2}), expected.transpose(0, 2)));
+  }
+}
+
+TEST_CASE("sums of bytes do not wrap") {
+  for (const Shape& shape : {Shape{3, 13}, Shape{700, 1000}, Shape{1, 300001}}) {
+    CHECK(equal(sum(full(shape, 255, {u8}), 1), full({shape[0]}, 255 * shape[1], {i64})));
+    const Tensor mask = rand(shape) < 0.5;
+    CHECK(equal(sum(mask, 1), sum(mask.to(i64), 1)));
+  }
+}
+
+TEST_CASE("activations of many narrow rows match their twins") {
+  const Tensor x = randn({100, 2, 5}), gate = x.select(1, 0), up = x.select(1, 1), bias = randn({5});
+  CHECK(close(swiglu(gate, up), naive::swiglu(gate, up)));
+  for (const bool tanh : {false, true}) CHECK(close(bias_gelu(up, bias, {tanh}), naive::bias_gelu(up, bias, {tanh})));
+}
+
+TEST_CASE("triangles keep the right side of any diagonal") {
+  for (const Shape& shape : {Shape{2, 3, 40}, Shape{1, 7, 5}, Shape{2, 1, 1}}) {
+    const Tensor x = randn(shape), distance = arange(shape[2]) - arange(shape[1]).unsqueeze(1);
+    for (std::int64_t diagonal = -9; diagonal <= 42; ++diagonal) {
+      CHECK(equal(tril(x, diagonal), where(distance <= diagonal, x, 0)));
+      CHECK(equal(triu(x, diagonal), where(distance >= diagonal, x, 0)));
+    }
+  }
+}
+
+TEST_CASE("the median is the middle of the sorted line, with ties and in any order") {
+  for (const std::int64_t n : {5, 17, 18, 1000}) {
+    const Tensor rising = arange(2 * n).reshape({2, n});
+    for (const Tensor& x : {randn({3, n}), randint(0, 3, {3, n}), rising, -rising, randn({3, n}).to(f64)}) {
+      const auto [values, indices] = median(x.transpose(0, 1), 0);
+      CHECK(equal(values, sort(x).values.select(1, (n - 1) / 2)));
+      CHECK(equal(indices, argsort(x).select(1, (n - 1) / 2)));
+    }
+  }
+}
+
+TEST_CASE("a product's gradient survives where the product itself underflows") {
+  const Tensor x = tensor({1e-30F, 1e-30F, 4.0F}).requires_grad_();
+  prod(x).backward();
+  CHECK(close(x.grad() * 1e30, {4, 4, 0}));
+}
+
+TEST_CASE("reductions follow any order of axes") {
+  for (const Shape& shape : {Shape{3, 5, 4, 2}, Shape{3, 1, 4, 2}}) {
+    std::array order{0, 1, 2, 3};
+    do {
+      const Tensor x = randint(0, 9, shape).to(f32).permute({order[0], order[1], order[2], order[3]}),
+                   copy = x.contiguous();
+      for (const Shape& axes : {Shape{0}, Shape{2}, Shape{0, 3}, Shape{1, 2}, Shape{0, 2, 3}, Shape{0, 1, 2, 3}})
+        CHECK(equal(sum(x, axes), sum(copy, axes)));
+      CHECK(equal(argmax(x), argmax(copy)));
+    } while (std::next_permutation(order.begin(), order.end()));
+  }
+}
+
+TEST_CASE("a wide layer on a small batch is exact, with its bias and its gradients") {
+  for (const DType dtype : {f32, bf16}) {
+    for (const std::int64_t batch : {9, 33, 64}) {
+      const auto whole = [](const Shape& shape) { return randint(-1, 2, shape).to(f64); };
+      const Tensor x = whole({batch, 515}), weight = whole({131, 515}), bias = whole({131});
+      CHECK(equal(linear(x.to(dtype), weight.to(dtype), bias.to(dtype)).to(f64), linear(x, weight, bias)));
+      const Tensor leaf = zeros({batch, 131}, {dtype}).requires_grad_();
+      for (int pass = 0; pass < 2; ++pass) matmul(leaf, weight.to(dtype)).backward(x.to(dtype));
+      CHECK(equal(leaf.grad().to(f64), 2 * linear(x, weight)));
+    }
+  }
+}
+
+TEST_CASE("arithmetic broadcasts rows and columns of any width, also in place") {
+  for (const std::int64_t width : {16, 17, 31, 113}) {
+    const Tensor row = randint(1, 9, {width}).to(f32), column = randint(1, 9, {300, 1}).to(f32);
+    const Tensor exact = column.to(f64) - row.to(f64);
+    Tensor x = column - row;
+    CHECK(equal(x.to(f64), exact));
+    x *= column;
+    x += row;
+    CHECK(equal(x.to(f64), exact * column.to(f64) + row.to(f64)));
   }
 }
 

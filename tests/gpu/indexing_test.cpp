@@ -92,8 +92,9 @@ TEST_CASE("sorts and top-k agree on many short rows and on long ones", "[gpu]") 
 
 TEST_CASE("running sums agree in both directions, whole or in parts", "[gpu]") {
   manual_seed(3);
-  for (const Shape& shape : {Shape{1, 9000, 1}, Shape{300, 5, 1}, Shape{7, 130, 1}, Shape{2, 2100, 3},
-                             Shape{1, 330, 33}, Shape{9, 12, 16}}) {
+  for (const Shape& shape :
+       {Shape{1, 9000, 1}, Shape{300, 5, 1}, Shape{7, 130, 1}, Shape{2, 2100, 3}, Shape{1, 330, 33}, Shape{9, 12, 16},
+        Shape{2, 19, 50}, Shape{1, 4200, 32}, Shape{3, 1, 701}}) {
     for (const DType dtype : {f32, bf16, i64}) check_running_sums(shape, dtype);
   }
 }
@@ -115,6 +116,36 @@ TEST_CASE("scattered sums agree, in any order and in a fixed one", "[gpu]") {
                     OP(scatter_add(x[0], 0, x[1], x[2].expand(x[1].shape()))));
 }
 
+TEST_CASE("running products agree, by lines and as a tree", "[gpu]") {
+  manual_seed(6);
+  for (const Shape& shape : {Shape{3, 19, 5}, Shape{1, 530, 2}}) {
+    check_against_cpu({randint(0, 2, shape).to(f32) * 2 - 1, whole(shape, f32)}, [](const Tensors& x) {
+      const Tensor input = x[0].detach().requires_grad_(), products = cumprod(input, 1);
+      products.backward(x[1]);
+      return Tensors{products.detach(), input.grad() + 0.5, cumprod(x[0].to(i64) + 2, 1)};
+    });
+  }
+}
+
+TEST_CASE("the last of a scatter's values wins and gets the gradient, among few or many", "[gpu]") {
+  manual_seed(7);
+  for (const std::int64_t count : {2, 16, 17}) {
+    for (const DType dtype : {f32, bf16}) {
+      check_against_cpu({whole({3, 5, 4}, dtype), randint(0, 5, {3, count, 4}), whole({3, count, 4}, dtype, 90)},
+                        [](const Tensors& x) {
+                          const Tensor source = x[2].detach().requires_grad_(), y = scatter(x[0], 1, x[1], source);
+                          y.backward(x[0] + 5);
+                          return Tensors{y.detach(),
+                                         source.grad(),
+                                         scatter(x[0], 1, x[1], -2.5),
+                                         scatter(x[0].to(i32), 1, x[1], -7),
+                                         scatter(x[0].to(f64), 1, x[1], 0.1),
+                                         scatter(x[0] > 0, 1, x[1], 1)};
+                        });
+    }
+  }
+}
+
 TEST_CASE("a bad index in a scatter is reported, and its term skipped", "[gpu]") {
   const Deterministic deterministic(GENERATE(false, true));
   const Tensor index = tensor(std::vector<std::int64_t>{2, -4, 2, 0}).to(device());
@@ -127,9 +158,11 @@ TEST_CASE("these primitives agree at sizes that fill a device", "[gpu][large]") 
   manual_seed(5);
   for (const std::int64_t k : {1, 50, 1000, 5000, 150001}) check_topk(randn({2, 150001}), k);
   for (const std::int64_t k : {1, 50, 1000}) check_topk(whole({9, 150001}, f32, 3000), k);
+  for (const std::int64_t k : {1500, 9000}) check_topk(whole({16, 150001}, f32, 3000), k);
   check_topk(whole({2100, 601}, i64, 50), 5);
   check_topk(randn({70000}).to(f64), 70000);
-  for (const Shape& shape : {Shape{1, 3000001, 1}, Shape{1, 40001, 40}, Shape{2000, 513, 1}})
+  for (const Shape& shape :
+       {Shape{1, 3000001, 1}, Shape{1, 40001, 40}, Shape{2, 45, 40001}, Shape{2000, 513, 1}, Shape{2, 3, 270001}})
     check_running_sums(shape, f32);
   for (const bool fixed : {false, true}) {
     const Deterministic deterministic(fixed);

@@ -70,7 +70,8 @@ TEST_CASE("copies convert and transpose", "[gpu]") {
   for (const DType from : {f32, f16, bf16, f64, i64, i32, u8, boolean}) {
     for (const DType to : {f32, f16, bf16, f64, i64, i32, u8, boolean})
       check_against_cpu({(randn({5, 48}) * 40).to(from)}, [&](const Tensors& x) { return Tensors{x[0].to(to)}; });
-    for (const Shape& shape : {Shape{2, 136, 72}, Shape{8, 3, 144}, Shape{2, 7, 9}, Shape{3, 37, 65}}) {
+    for (const Shape& shape : {Shape{2, 136, 72}, Shape{8, 3, 144}, Shape{2, 7, 9}, Shape{3, 37, 65}, Shape{2, 3, 301},
+                               Shape{301, 3, 2}, Shape{13, 3, 70}, Shape{70, 3, 5}}) {
       check_against_cpu({whole(shape, from, 100)},
                         OP(Tensors{x[0].transpose(1, 2).clone(), x[0].transpose(0, 2).clone(),
                                    x[0].transpose(0, 1).clone(), x[0].slice(2, 0, 1).expand(x[0].shape()).clone()}));

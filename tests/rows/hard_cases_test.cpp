@@ -178,6 +178,34 @@ TEST_CASE("ignored targets add nothing", "[device]") {
   CHECK(close(x.grad(), {-2.0 / 3, 1.0 / 3, 1.0 / 3, 0, 0, 0}));
 }
 
+TEST_CASE("the mean counts the targets of many rows", "[device]") {
+  const Tensor target = where(remainder(arange(40001, {.device = device()}), 3) == 0, -100, 1);
+  CHECK(close(cross_entropy(zeros({40001, 2}, {.device = device()}), target), {M_LN2}));
+  CHECK(close(cross_entropy(zeros({40001, 2}, {.device = device()}), full_like(target, -100)), {0}));
+}
+
+TEST_CASE("softmax over a short outer axis treats extreme values as rows do", "[device]") {
+  const Tensor lines = make({-FLT_MAX, -FLT_MAX, FLT_MAX, -FLT_MAX, -INFINITY, 3, 2,   -INFINITY, -INFINITY, -INFINITY,
+                             INFINITY, 1,        1,       INFINITY, NAN,       0, 1e9, 1e9,       -200,      0},
+                            {10, 2});
+  const Tensor x = cat({lines, lines}, 0), columns = x.transpose(0, 1).contiguous();
+  const auto comparable = [](const Tensor& y) { return nan_to_num(y, {.nan = 7, .posinf = 8, .neginf = -9}); };
+  CHECK(close(comparable(softmax(columns, 0).transpose(0, 1)), comparable(softmax(x))));
+  CHECK(close(comparable(log_softmax(columns, 0).transpose(0, 1)), comparable(log_softmax(x))));
+}
+
+TEST_CASE("softmax over a short outer axis is right in both passes, with and without packs", "[device]") {
+  for (const Shape& shape : {Shape{3, 21, 50}, Shape{2, 5, 65536}}) {
+    for (const DType dtype : {f32, bf16}) {
+      const Tensor x = randn(shape, {dtype, device()}).requires_grad_(), dy = randn_like(x);
+      const Tensor y = dtype == f32 ? softmax(x, 1) : log_softmax(x, 1);
+      const Tensor expected = dtype == f32 ? naive::softmax(x, 1) : naive::log_softmax(x, 1);
+      CHECK(relative_error(y, expected) < tolerance_of(dtype));
+      CHECK(relative_error(gradients({y}, {x}, {dy})[0], gradients({expected}, {x}, {dy})[0]) < tolerance_of(dtype));
+    }
+  }
+}
+
 TEST_CASE("a target out of range is an error, and leaves the device usable", "[device]") {
   const Tensor x = zeros({2, 4}, on_device());
   for (const std::int64_t bad : {std::int64_t{4}, std::int64_t{-1}, std::int64_t{1} << 32}) {

@@ -90,8 +90,10 @@ void check_ops(std::int64_t rows, std::int64_t width, DType dtype, std::int64_t 
 }  // namespace
 
 TEST_CASE("row ops are right at narrow widths", "[device]") {
-  for (const std::int64_t width : {1, 2, 7, 8, 9, 15, 16, 17, 64, 65, 255, 256, 257, 264, 520, 776, 1023, 1024})
+  for (const std::int64_t width :
+       {1, 2, 7, 8, 9, 15, 16, 17, 23, 24, 47, 64, 65, 255, 256, 257, 264, 520, 776, 1023, 1024})
     for (const DType dtype : {f32, bf16}) check_ops(11, width, dtype);
+  check_ops(101, 5, f32);
   check_ops(11, 72, f16);
   check_ops(11, 77, f16);
 }

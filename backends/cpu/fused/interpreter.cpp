@@ -139,10 +139,11 @@ class Interpreter {
       const int i = link.value;
       StripOp& op = ops_.emplace_back(StripOp{link.code, link.kernel, scratch_ + steps_[i].strip});
       op.comparison = link.comparison;
+      op.is_strip = link.place != Link::Place::values && link.place != Link::Place::tensor;
       if (link.place == Link::Place::partials) {
         folds_.push_back({code_[i].operation.binary, static_cast<float*>(static_cast<void*>(op.operand)),
                           static_cast<float*>(place_of(i).data), column_ > 0});
-      } else if (link.place == Link::Place::values || link.place == Link::Place::tensor) {
+      } else if (!op.is_strip) {
         const bool is_tensor = link.place == Link::Place::tensor;
         const TileValues operand = is_tensor ? in_memory(i) : broadcast(i);
         const auto bytes =

@@ -18,27 +18,35 @@ constexpr float identity_of(BinaryOp op) {
   return op == BinaryOp::max ? -kInfinity : kInfinity;
 }
 
-/// Every loop is unrolled, or the vectors would live in memory. Only a strip of one vector may be partly filled.
-template <int kVectors>
+constexpr std::int64_t kVectorBytes = kStep * sizeof(float);
+
+struct Operand {
+  void* first;
+  std::int64_t row_bytes;  // between the vectors of a strip that runs down the rows
+};
+
+/// Every loop is unrolled, or the vectors would live in memory. A strip runs along a row, or with kDown takes one
+/// vector from each of several rows. Along a row, only a strip of one vector may be partly filled.
+template <int kVectors, bool kDown>
 class Strip {
  public:
-  HWY_INLINE explicit Strip(std::int64_t columns_left) : lanes_(kVectors > 1 ? kStep : std::min(columns_left, kStep)) {}
+  HWY_INLINE explicit Strip(std::int64_t columns_left) : lanes_(std::min(columns_left, kStep)) {}
 
   template <class T>
-  HWY_INLINE void read(const void* from) {
+  HWY_INLINE void read(Operand from) {
 #pragma GCC unroll 8
-    for (int k = 0; k < kVectors; ++k) vectors_[k] = load(static_cast<const T*>(from) + k * kStep, lanes());
+    for (int k = 0; k < kVectors; ++k) vectors_[k] = load(at<T>(from, k), lanes());
   }
 
-  HWY_INLINE void fill(const void* scalar) {
+  HWY_INLINE void fill(Operand scalar) {
 #pragma GCC unroll 8
-    for (int k = 0; k < kVectors; ++k) vectors_[k] = splat(*static_cast<const float*>(scalar));
+    for (int k = 0; k < kVectors; ++k) vectors_[k] = value_of(scalar, k, true);
   }
 
   template <class T>
-  HWY_INLINE void write(void* to) const {
+  HWY_INLINE void write(Operand to) const {
 #pragma GCC unroll 8
-    for (int k = 0; k < kVectors; ++k) store(static_cast<T*>(to) + k * kStep, vectors_[k], lanes());
+    for (int k = 0; k < kVectors; ++k) store(at<T>(to, k), vectors_[k], lanes());
   }
 
   template <class T>
@@ -48,36 +56,35 @@ class Strip {
   }
 
   template <BinaryOp kOp, bool kIsScalar = false>
-  HWY_INLINE void combine(const void* operand) {
-    const auto* other = static_cast<const float*>(operand);
+  HWY_INLINE void combine(Operand other) {
 #pragma GCC unroll 8
-    for (int k = 0; k < kVectors; ++k)
-      vectors_[k] = binary<kOp>(vectors_[k], kIsScalar ? splat(*other) : load(other + k * kStep, lanes()));
+    for (int k = 0; k < kVectors; ++k) vectors_[k] = binary<kOp>(vectors_[k], value_of(other, k, kIsScalar));
   }
 
-  HWY_INLINE void read_flags(const void* from) {
+  HWY_INLINE void read_flags(Operand from) {
     const hn::Rebind<std::uint8_t, Tag<float>> bytes;
     std::array<std::uint8_t, kStep> padded{};
-    const auto* flags = static_cast<const std::uint8_t*>(from);
-    if (lanes() < kStep) flags = std::copy_n(flags, lanes(), padded.data()) - lanes();
 #pragma GCC unroll 8
-    for (int k = 0; k < kVectors; ++k)
-      vectors_[k] = hn::ConvertTo(Tag<float>(), hn::PromoteTo(Integers(), hn::LoadU(bytes, flags + k * kStep)));
+    for (int k = 0; k < kVectors; ++k) {
+      const auto* flags = at<std::uint8_t>(from, k);
+      if (lanes() < kStep) flags = std::copy_n(flags, lanes(), padded.data()) - lanes();
+      vectors_[k] = hn::ConvertTo(Tag<float>(), hn::PromoteTo(Integers(), hn::LoadU(bytes, flags)));
+    }
   }
 
-  HWY_INLINE void write_flags(void* to) const {
+  HWY_INLINE void write_flags(Operand to) const {
     const hn::Rebind<std::uint8_t, Tag<float>> bytes;
     std::array<std::uint8_t, kStep> padded;
-    std::uint8_t* flags = lanes() < kStep ? padded.data() : static_cast<std::uint8_t*>(to);
 #pragma GCC unroll 8
-    for (int k = 0; k < kVectors; ++k)
+    for (int k = 0; k < kVectors; ++k) {
       hn::StoreU(hn::DemoteTo(bytes, hn::ShiftRight<29>(hn::BitCast(Integers(), vectors_[k]))), bytes,
-                 flags + k * kStep);  // 1.0 is 0x3F800000
-    if (lanes() < kStep) std::copy_n(flags, lanes(), static_cast<std::uint8_t*>(to));
+                 lanes() < kStep ? padded.data() : at<std::uint8_t>(to, k));  // 1.0 is 0x3F800000
+      if (lanes() < kStep) std::copy_n(padded.data(), lanes(), at<std::uint8_t>(to, k));
+    }
   }
 
   template <bool kIsScalar>
-  HWY_INLINE void compare(CompareOp op, const void* operand) {
+  HWY_INLINE void compare(CompareOp op, Operand operand) {
     switch (op) {
       case CompareOp::eq: return compare<CompareOp::eq, kIsScalar>(operand);
       case CompareOp::ne: return compare<CompareOp::ne, kIsScalar>(operand);
@@ -88,13 +95,11 @@ class Strip {
     }
   }
 
-  HWY_INLINE void choose(const void* first, bool first_is_scalar, const void* second, bool second_is_scalar) {
-    const auto *a = static_cast<const float*>(first), *b = static_cast<const float*>(second);
+  HWY_INLINE void choose(Operand first, bool first_is_scalar, Operand second, bool second_is_scalar) {
 #pragma GCC unroll 8
     for (int k = 0; k < kVectors; ++k)
-      vectors_[k] =
-          hn::IfThenElse(vectors_[k] == splat(0.0F), second_is_scalar ? splat(*b) : load(b + k * kStep, lanes()),
-                         first_is_scalar ? splat(*a) : load(a + k * kStep, lanes()));
+      vectors_[k] = hn::IfThenElse(vectors_[k] == splat(0.0F), value_of(second, k, second_is_scalar),
+                                   value_of(first, k, first_is_scalar));
   }
 
   template <UnaryOp kOp>
@@ -104,51 +109,72 @@ class Strip {
   }
 
   template <UnaryOp kOp>
-  HWY_INLINE void apply_backward(const void* saved) {
+  HWY_INLINE void apply_backward(Operand saved) {
 #pragma GCC unroll 8
-    for (int k = 0; k < kVectors; ++k)
-      vectors_[k] = unary_backward<kOp>(vectors_[k], load(static_cast<const float*>(saved) + k * kStep, lanes()));
+    for (int k = 0; k < kVectors; ++k) vectors_[k] = unary_backward<kOp>(vectors_[k], value_of(saved, k));
   }
 
-  HWY_INLINE void call(SpanKernel kernel, const void* second) {
-    std::array<float, kVectors * kStep> values;
-    write<float>(values.data());
-    kernel(values.data(), values.data(), second != nullptr ? second : values.data(), kVectors * lanes());
-    read<float>(values.data());
-  }
-
-  HWY_INLINE void add_to(void* operand) const {
-    auto* sums = static_cast<float*>(operand);
+  /// For a unary kernel, `second` is null.
+  HWY_INLINE void call(SpanKernel kernel, Operand second) {
+    std::array<float, kVectors * kStep> values, others;
 #pragma GCC unroll 8
-    for (int k = 0; k < kVectors; ++k) store(sums + k * kStep, load(sums + k * kStep, lanes()) + vectors_[k], lanes());
+    for (int k = 0; k < kVectors; ++k) {
+      store(&values[k * kStep], vectors_[k]);
+      if (kDown && second.first != nullptr) store(&others[k * kStep], value_of(second, k));
+    }
+    const void* other = second.first == nullptr ? values.data() : (kDown ? others.data() : second.first);
+    kernel(values.data(), values.data(), other, kVectors > 1 ? kVectors * kStep : lanes());
+#pragma GCC unroll 8
+    for (int k = 0; k < kVectors; ++k) vectors_[k] = load(&values[k * kStep]);
   }
 
+  HWY_INLINE void add_to(Operand sums) const {
+#pragma GCC unroll 8
+    for (int k = 0; k < kVectors; ++k) store(at<float>(sums, k), value_of(sums, k) + vectors_[k], lanes());
+  }
+
+  /// Each row has one vector of partial results.
   template <BinaryOp kOp>
-  HWY_INLINE void fold(void* operand) const {
-    auto* partials = static_cast<float*>(operand);
-    Vec<float> terms = combined<kOp, 0, kVectors>();
-    if constexpr (kOp != BinaryOp::add) {  // the processor's own maximum and minimum may drop a NaN
+  HWY_INLINE void fold(Operand partials) const {
+    const auto absorb = [&](int row, Vec<float> terms) HWY_ATTR {
+      if (lanes() < kStep)
+        terms =
+            hn::IfThenElse(hn::FirstN(Tag<float>(), static_cast<std::size_t>(lanes_)), terms, splat(identity_of(kOp)));
+      store(at<float>(partials, row), binary<kOp>(load(at<float>(partials, row)), terms));
+    };
+    if constexpr (kDown) {
+#pragma GCC unroll 8
+      for (int k = 0; k < kVectors; ++k) absorb(k, vectors_[k]);
+    } else if constexpr (kOp == BinaryOp::add) {
+      absorb(0, combined<kOp, 0, kVectors>());
+    } else {  // the processor's own maximum and minimum may drop a NaN
       auto has_nan = hn::IsNaN(vectors_[0]);
 #pragma GCC unroll 8
       for (int k = 1; k < kVectors; ++k) has_nan = hn::Or(has_nan, hn::IsNaN(vectors_[k]));
-      terms = hn::IfThenElse(has_nan, splat(kNan), terms);
+      absorb(0, hn::IfThenElse(has_nan, splat(kNan), combined<kOp, 0, kVectors>()));
     }
-    if (lanes() < kStep)
-      terms =
-          hn::IfThenElse(hn::FirstN(Tag<float>(), static_cast<std::size_t>(lanes_)), terms, splat(identity_of(kOp)));
-    store(partials, binary<kOp>(load(partials), terms));
   }
 
  private:
-  HWY_INLINE std::int64_t lanes() const { return kVectors > 1 ? kStep : lanes_; }
+  HWY_INLINE std::int64_t lanes() const { return kVectors > 1 && !kDown ? kStep : lanes_; }
+
+  template <class T>
+  static HWY_INLINE T* at(Operand operand, int k) {
+    if constexpr (kDown)
+      return static_cast<T*>(static_cast<void*>(static_cast<std::byte*>(operand.first) + k * operand.row_bytes));
+    else return static_cast<T*>(operand.first) + k * kStep;
+  }
+
+  HWY_INLINE Vec<float> value_of(Operand operand, int k, bool is_scalar = false) const {
+    return is_scalar ? splat(*at<float>(operand, kDown ? k : 0)) : load(at<float>(operand, k), lanes());
+  }
 
   template <CompareOp kOp, bool kIsScalar>
-  HWY_INLINE void compare(const void* operand) {
-    const auto* other = static_cast<const float*>(operand);
+  HWY_INLINE void compare(Operand other) {
     const Vec<float> one = splat(1.0F);
 #pragma GCC unroll 8
     for (int k = 0; k < kVectors; ++k) {
-      const Vec<float> a = vectors_[k], b = kIsScalar ? splat(*other) : load(other + k * kStep, lanes());
+      const Vec<float> a = vectors_[k], b = value_of(other, k, kIsScalar);
       if constexpr (kOp == CompareOp::eq) vectors_[k] = hn::IfThenElseZero(a == b, one);
       else if constexpr (kOp == CompareOp::ne) vectors_[k] = hn::IfThenZeroElse(a == b, one);
       else if constexpr (kOp == CompareOp::lt) vectors_[k] = hn::IfThenElseZero(a < b, one);
@@ -187,13 +213,18 @@ class Strip {
 };
 
 /// Runs strips of this many vectors while they fit into the row, and gives the column after them.
-template <int kVectors>
+template <int kVectors, bool kDown = false>
 HWY_INLINE std::int64_t run_row(std::span<const StripOp> ops, std::int64_t row, std::int64_t column, std::int64_t end) {
-  for (; end - column >= (kVectors > 1 ? kVectors * kStep : 1); column += kVectors * kStep) {
-    Strip<kVectors> strip(end - column);
+  constexpr std::int64_t kColumns = kDown ? kStep : kVectors * kStep;
+  const auto operand_of = [&](const StripOp& op) {
+    return Operand{op.operand + row * op.row_bytes + column * op.column_bytes,
+                   op.is_strip ? kVectorBytes : op.row_bytes};
+  };
+  for (; end - column >= (kColumns > kStep ? kColumns : 1); column += kColumns) {
+    Strip<kVectors, kDown> strip(end - column);
     for (const StripOp* next = ops.data(); next != ops.data() + ops.size();) {
       const StripOp& op = *next++;
-      void* operand = op.operand + row * op.row_bytes + column * op.column_bytes;
+      const Operand operand = operand_of(op);
       switch (op.code) {
         using enum StripOp::Code;
         case load: strip.template read<float>(operand); break;
@@ -219,14 +250,13 @@ HWY_INLINE std::int64_t run_row(std::span<const StripOp> ops, std::int64_t row, 
         case compare_scalar: strip.template compare<true>(op.comparison, operand); break;
         case choose:
         case choose_scalar:
-          strip.choose(operand, op.code == choose_scalar,
-                       next->operand + row * next->row_bytes + column * next->column_bytes, next->code == load_scalar);
+          strip.choose(operand, op.code == choose_scalar, operand_of(*next), next->code == load_scalar);
           ++next;
           break;
         case exp: strip.template apply<UnaryOp::exp>(); break;
         case silu: strip.template apply<UnaryOp::silu>(); break;
         case silu_backward: strip.template apply_backward<UnaryOp::silu>(operand); break;
-        case call_unary: strip.call(op.kernel, nullptr); break;
+        case call_unary: strip.call(op.kernel, {}); break;
         case call_binary: strip.call(op.kernel, operand); break;
         case add_to_operand: strip.add_to(operand); break;
         case fold_add: strip.template fold<BinaryOp::add>(operand); break;
@@ -239,8 +269,7 @@ HWY_INLINE std::int64_t run_row(std::span<const StripOp> ops, std::int64_t row, 
   return column;
 }
 
-HWY_INLINE void finish(const Fold& fold, std::int64_t row) {
-  const Vec<float> partials = load(fold.partials);
+HWY_INLINE void finish(const Fold& fold, std::int64_t row, Vec<float> partials) {
   float& total = fold.totals[row];
   const float earlier = fold.continues ? total : identity_of(fold.op);
   if (fold.op == BinaryOp::add) total = earlier + sum_lanes(partials);
@@ -250,13 +279,21 @@ HWY_INLINE void finish(const Fold& fold, std::int64_t row) {
 }
 
 void run_tile(std::span<const StripOp> ops, std::span<const Fold> folds, TileSize size) {
-  for (std::int64_t row = 0; row < size.rows; ++row) {
+  std::int64_t row = 0;
+  // In a narrow row, choosing each op would take longer than running it.
+  for (; size.columns < 8 * kStep && row + 8 <= size.rows; row += 8) {
+    for (const Fold& fold : folds) std::fill_n(fold.partials, 8 * kStep, identity_of(fold.op));
+    run_row<8, true>(ops, row, 0, size.columns);
+    for (const Fold& fold : folds)
+      for (int k = 0; k < 8; ++k) finish(fold, row + k, load(fold.partials + k * kStep));
+  }
+  for (; row < size.rows; ++row) {
     for (const Fold& fold : folds) store(fold.partials, splat(identity_of(fold.op)));
     std::int64_t column = run_row<8>(ops, row, 0, size.columns);
     column = run_row<4>(ops, row, column, size.columns);
     column = run_row<2>(ops, row, column, size.columns);
     run_row<1>(ops, row, column, size.columns);
-    for (const Fold& fold : folds) finish(fold, row);
+    for (const Fold& fold : folds) finish(fold, row, load(fold.partials));
   }
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// An accumulator machine for f32 arithmetic. Its accumulator is a strip of a row, up to eight vector registers. It runs
-// all its ops on one strip before the next, so intermediate values stay in registers, and arithmetic overlaps with
+// An accumulator machine for f32 arithmetic. Its accumulator is a strip of a tile, up to eight vector registers. It
+// runs all its ops on one strip before the next, so intermediate values stay in registers, and arithmetic overlaps with
 // the traffic to memory.
 
 #include <cstddef>
@@ -57,12 +57,13 @@ struct StripOp {
   std::byte* operand = nullptr;
   std::int64_t row_bytes = 0, column_bytes = 0;  // the operand's strides
   CompareOp comparison{};
+  bool is_strip = false;  // the operand is scratch of kStripBytes, which every strip uses anew
 };
 
 /// A reduction along the rows.
 struct Fold {
   BinaryOp op;
-  float* partials;  // one for each lane
+  float* partials;  // kStripBytes
   float* totals;    // one for each row
   bool continues;   // the totals already hold the rows' earlier tiles
 };

@@ -159,10 +159,10 @@ HWY_EXPORT(normalise_rows);
 
 void normalise_channels(const BatchNormArgs& args) {
   const Shape& shape = args.x.shape;
-  constexpr std::int64_t kTinyPlane = 16, kManyItems = 8;
-  if (shape[2] == 1 || (shape[2] < kTinyPlane && shape[0] >= kManyItems))
+  constexpr std::int64_t kTinyPlane = 16;
+  if (shape[2] == 1 || (shape[2] < kTinyPlane && shape[2] <= 2 * shape[0]))
     return HWY_DYNAMIC_DISPATCH(normalise_rows)(args);
-  parallel_for(shape[1], grain_for(shape[0] * shape[2]), [&](std::int64_t begin, std::int64_t end) {
+  parallel_for(shape[1], grain_for(shape[0] * (shape[2] + 32) + 128), [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t channel = begin; channel < end; ++channel) HWY_DYNAMIC_DISPATCH(normalise_channel)(args, channel);
   });
 }

@@ -1,7 +1,6 @@
 // Each kernel makes a few passes over one row, which after the first lies in the cache.
 
 #include <cmath>
-#include <limits>
 #include <retape/backends/cpu/backend.hpp>
 #include <retape/backends/cpu/rows/staging.hpp>
 #include <retape/core/check.hpp>
@@ -11,14 +10,11 @@
 #define HWY_TARGET_INCLUDE "retape/backends/cpu/rows/vector.cpp"
 #include <hwy/foreach_target.h>
 
-#include <retape/backends/cpu/simd-inl.hpp>
+#include <retape/backends/cpu/rows/narrow-inl.hpp>
 
 HWY_BEFORE_NAMESPACE();
 namespace retape::detail::cpu::HWY_NAMESPACE {
 namespace {
-
-template <class T>
-constexpr T kMinusInfinity = -std::numeric_limits<T>::infinity();
 
 /// Up to one vector of columns. In all but a row's last, `count` is a constant and the masking compiles away.
 template <class T>
@@ -136,6 +132,7 @@ Statistics<T> norm_row(T* y, const T* x, std::int64_t width, Gain<T> gain, const
 template <class T>
 void norm(const View& y, const NormArgs& args, const View& residual, const View& sum) {
   const std::int64_t width = y.shape[1];
+  if (width <= NarrowRows<T>::kWidest && !residual) return narrow_norm<T>(y, args);
   const StagedRows<T> out(y), in(args.x), residuals(residual), sums(sum), weight(args.weight), biases(args.bias);
   const Gain<T> gain{weight.read(), static_cast<T>(args.weight_offset)};
   const T* bias = biases.read();
@@ -216,8 +213,9 @@ void cross_entropy(const CrossEntropyArgs& args) {
     if (targets[row] != args.ignore_index && (targets[row] < 0 || targets[row] >= width))
       fail<IndexError>("target {} is outside [0, {})", targets[row], width);
   }
-  const StagedRows<T> in(args.logits), out(args.dlogits);
   const T factor = args.factor ? *args.factor.as<T>() : 1;
+  if (width <= NarrowRows<T>::kWidest) return narrow_cross_entropy(args, factor);
+  const StagedRows<T> in(args.logits), out(args.dlogits);
   for_each_row(args.logits, [&](std::int64_t row, int part) {
     T* dx = out.place(row, part);
     const T scale = args.upstream ? factor * args.upstream.as<T>()[row * args.upstream.strides[0]] : factor;
@@ -279,6 +277,11 @@ void bias_gelu(const View& result, const GradientSink& dbias, const View& dy, co
   sums.finish();
 }
 
+/// Whether rows leave so many lanes empty that two elementwise passes, which run on across the rows' ends, are faster.
+bool wastes_lanes(const View& y) {
+  return y.dtype == f32 && y.shape[0] >= 64 && 4 * y.shape[1] < 3 * ceil_div(y.shape[1], kLanes<float>) * kLanes<float>;
+}
+
 /// Calls action(T{}) with the type in which x is computed.
 template <class Action>
 void run(const View& x, const Action& action) {
@@ -290,6 +293,7 @@ void run(const View& x, const Action& action) {
 class Kernels final : public ScalarRowKernels {
   void softmax(const View& y, const View& x, bool log) override {
     run(x, [&]<class T>(T) {
+      if (x.shape[1] <= NarrowRows<T>::kWidest) return narrow_softmax<T>(y, x, log);
       const StagedRows<T> out(y), in(x);
       for_each_row(x, [&](std::int64_t row, int part) {
         softmax_row(out.place(row, part), in.read(row, part), x.shape[1], log);
@@ -316,13 +320,21 @@ class Kernels final : public ScalarRowKernels {
     run(args.logits, [&]<class T>(T) { HWY_NAMESPACE::cross_entropy<T>(args); });
   }
   void swiglu(const View& y, const View& gate, const View& up) override {
-    run(y, [&]<class T>(T) { HWY_NAMESPACE::swiglu<T>(y, gate, up); });
+    run(y, [&]<class T>(T) {
+      if (!wastes_lanes(y)) return HWY_NAMESPACE::swiglu<T>(y, gate, up);
+      primitives().unary(UnaryOp::silu, y, gate);
+      primitives().binary(BinaryOp::mul, y, {y}, {up});
+    });
   }
   void swiglu_backward(const View& dgate, const View& dup, const View& dy, const View& gate, const View& up) override {
     run(dy, [&]<class T>(T) { HWY_NAMESPACE::swiglu_backward<T>(dgate, dup, dy, gate, up); });
   }
   void bias_gelu(const View& y, const View& x, const View& bias, bool tanh) override {
-    bias_gelu_backward(y, {}, {}, x, bias, tanh);
+    if (!wastes_lanes(y) || bias.dtype != f32) return bias_gelu_backward(y, {}, {}, x, bias, tanh);
+    run(y, [&](auto /*zero*/) {
+      primitives().binary(BinaryOp::add, y, {x}, {{bias.data, f32, y.shape, {0, 1}}});
+      primitives().unary(tanh ? UnaryOp::gelu_tanh : UnaryOp::gelu, y, y);
+    });
   }
   void bias_gelu_backward(const View& dx, const GradientSink& dbias, const View& dy, const View& x, const View& bias,
                           bool tanh) override {

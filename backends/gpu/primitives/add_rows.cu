@@ -246,8 +246,9 @@ void GpuPrimitives::add_rows(const View& table, const View& rows, const View& id
     }
   });
   if (searched) return;
-  // For short rows, the sort would take longer than atomic additions do.
-  if (!modes().deterministic && size_of(table.dtype) >= 4 && width <= 256)
+  // For short or few rows, the sort would take longer than atomic additions do. Those widen a whole 16-bit table.
+  const bool widens_much = size_of(table.dtype) < 4 && entries * width > 1 << 22;
+  if (!modes().deterministic && !widens_much && (n * width <= 1 << 21 || (width <= 256 && size_of(table.dtype) >= 4)))
     return scatter_add(table, rows, {ids.data, i64, rows.shape, {1, 0}}, 0);
   add_sorted_rows(table, rows, ids.as<std::int64_t>(), 1);
 }

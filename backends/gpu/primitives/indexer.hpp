@@ -1,7 +1,9 @@
 #pragma once
 
 #include <bit>
+#include <cstdlib>
 #include <retape/backends/gpu/kernel.hpp>
+#include <retape/backends/gpu/small_divisor.hpp>
 #include <retape/core/interfaces/layout.hpp>
 
 namespace retape::detail::gpu {
@@ -36,28 +38,45 @@ class Indexer {
 
   explicit Indexer(const Layout<N>& layout) : outermost_(layout.rank - 1), strides_(layout.strides) {
     for (int axis = 0; axis <= outermost_; ++axis) count_ *= layout.sizes[axis];
-    for (int axis = 0; axis < outermost_; ++axis) sizes_[axis] = Divisor(layout.sizes[axis]);
+    Offsets reach{};
+    for (int axis = 0; axis <= outermost_; ++axis)
+      for (std::size_t view = 0; view < N; ++view) reach[view] += layout.sizes[axis] * std::abs(strides_[axis][view]);
+    is_small_ = std::max(count_, *std::max_element(reach.begin(), reach.end())) <= INT32_MAX;
+    for (int axis = 0; axis < outermost_; ++axis) {
+      if (is_small_) small_sizes_[axis] = SmallDivisor(layout.sizes[axis]);
+      else sizes_[axis] = Divisor(layout.sizes[axis]);
+    }
   }
 
   constexpr std::int64_t count() const { return count_; }
 
+  /// Arithmetic in 64 bits takes three times the instructions, which would bound a strided copy.
   __device__ __forceinline__ Offsets offsets(std::int64_t index) const {
-    Offsets result{};
-#pragma unroll 1
-    for (int axis = 0; axis < outermost_; ++axis) advance(result, axis, sizes_[axis].divide(index));
-    advance(result, outermost_, index);
-    return result;
+    return is_small_ ? offsets_in(static_cast<int>(index), small_sizes_) : offsets_in(index, sizes_);
   }
 
  private:
-  __device__ __forceinline__ void advance(Offsets& offsets, int axis, std::int64_t steps) const {
+  template <class Integer, class Divisors>
+  __device__ __forceinline__ Offsets offsets_in(Integer index, const Divisors& sizes) const {
+    std::array<Integer, N> sums{};
+    const auto advance = [&](int axis, Integer steps) {
 #pragma unroll
-    for (std::size_t view = 0; view < N; ++view) offsets[view] += steps * strides_[axis][view];
+      for (std::size_t view = 0; view < N; ++view) sums[view] += steps * static_cast<Integer>(strides_[axis][view]);
+    };
+#pragma unroll 1
+    for (int axis = 0; axis < outermost_; ++axis) advance(axis, sizes[axis].divide(index));
+    advance(outermost_, index);
+    Offsets result;
+#pragma unroll
+    for (std::size_t view = 0; view < N; ++view) result[view] = sums[view];
+    return result;
   }
 
   std::int64_t count_ = 1;
   int outermost_;
+  bool is_small_ = false;  // every index and offset fits an int
   std::array<Divisor, kMaxRank - 1> sizes_{};
+  std::array<SmallDivisor, kMaxRank - 1> small_sizes_{};
   std::array<Offsets, kMaxRank> strides_;
 };
 

@@ -35,15 +35,19 @@ auto gather_kernel(std::size_t bytes) {
   return bytes == 2 ? gather_bits<std::uint16_t> : gather_bits<std::uint8_t>;
 }
 
-template <class Value>
-__global__ void search_rows(std::int64_t* places, Elements sorted, Elements values, std::int64_t count,
+template <class T>
+__global__ void search_rows(std::int64_t* places, const T* sorted, const T* values, std::int64_t count,
                             Divisor row_values, std::int64_t length, bool right) {
+  const auto comparable = [](T x) {
+    if constexpr (sizeof(T) == 2) return to_float(x);
+    else return x;
+  };
   await_previous_kernel();
   for (std::int64_t i = grid_thread(); i < count; i += grid_threads()) {
     std::int64_t row = i;
     row_values.divide(row);
-    places[i] = place_among(
-        length, [&](std::int64_t k) { return sorted.load<Value>(row * length + k); }, values.load<Value>(i), right);
+    const T* line = sorted + row * length;
+    places[i] = place_among(length, [&](std::int64_t k) { return comparable(line[k]); }, comparable(values[i]), right);
   }
 }
 
@@ -52,11 +56,15 @@ __global__ void search_rows(std::int64_t* places, Elements sorted, Elements valu
 void GpuPrimitives::search(const View& places, const View& sorted, const View& values, bool right) {
   constexpr int kValuesEach = 4;
   const std::int64_t count = places.shape.numel();
-  dispatch_value(values.dtype, [&](auto zero) {
-    launch(search_rows<decltype(zero)>, one_thread_each(count < 1 << 20 ? count : count / kValuesEach),
-           places.as<std::int64_t>(), elements(sorted), elements(values), count, Divisor(values.shape[1]),
-           sorted.shape[1], right);
-  });
+  const auto run = [&]<class T>(T) {
+    launch(search_rows<T>, one_thread_each(count < 1 << 20 ? count : count / kValuesEach), places.as<std::int64_t>(),
+           sorted.as<T>(), values.as<T>(), count, Divisor(values.shape[1]), sorted.shape[1], right);
+  };
+  if (values.dtype == f64) run(double{});
+  else if (values.dtype == i64) run(std::int64_t{});
+  else if (values.dtype == i32) run(std::int32_t{});
+  else if (size_of(values.dtype) == 1) run(std::uint8_t{});
+  else dispatch_float(values.dtype, run);
 }
 
 void GpuPrimitives::gather(const View& out, const View& source, const View& index, int axis) {

@@ -20,6 +20,7 @@ class GpuPrimitives final : public Primitives {
   void dropout(const View& out, const View& x, RandomKey key, double p) override;
   void reduce(ReduceOp op, const View& out, const View& in, bool accumulate) override;
   void cumsum(const View& out, const View& in, bool reverse) override;
+  void recur(const View& out, const View& factors, const View& terms, bool reverse) override;
   void topk(const View& values, const View& indices, const View& in, bool largest) override;
   void search(const View& places, const View& sorted, const View& values, bool right) override;
   void gather(const View& out, const View& source, const View& index, int axis) override;
@@ -28,6 +29,7 @@ class GpuPrimitives final : public Primitives {
   void scatter_with(BinaryOp op, const View& out, const View& source, const View& index, int axis) override;
   void take_rows(const View& rows, const View& table, const View& ids) override;
   void add_rows(const View& table, const View& rows, const View& ids) override;
+  bool holds(const View& condition, std::string_view message) override;
   void gemm(const GemmArgs& args) override;
 };
 

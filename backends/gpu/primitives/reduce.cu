@@ -298,7 +298,21 @@ void run(ReduceOp op, Reduction r, bool may_split) {
   run(op, r, false);
 }
 
+__global__ void report_false(const bool* condition, std::int64_t count, BadIndexFlag flag) {
+  await_previous_kernel();
+  bool holds = true;
+#pragma unroll 8
+  for (std::int64_t i = grid_thread(); i < count; i += grid_threads()) holds &= condition[i];
+  if (!holds) flag.report();
+}
+
 }  // namespace
+
+bool GpuPrimitives::holds(const View& condition, std::string_view message) {
+  const std::int64_t count = condition.shape.numel();
+  launch(report_false, one_thread_each(ceil_div(count, 8)), condition.as<bool>(), count, bad_index_flag(message));
+  return true;
+}
 
 void GpuPrimitives::reduce(ReduceOp op, const View& out, const View& in, bool accumulate) {
   Reduction r{.out = elements(out), .in = elements(in), .outer = in.shape[0], .n = in.shape[1], .inner = in.shape[2]};

@@ -1,29 +1,34 @@
 // cumsum. A block copies a tile to shared memory, scans it there, and carries the totals on to the next tile. A line is
 // the n elements of one running sum. Where lines are too few to fill the device they are cut into parts, whose totals
-// are computed and scanned first (reduce-then-scan).
+// are computed first (reduce-then-scan). Where lines are many or short, one thread walks along each instead.
 
 #include <bit>
 #include <retape/backends/gpu/elements.hpp>
+#include <retape/backends/gpu/primitives/indexer.hpp>
 #include <retape/backends/gpu/primitives/primitives.hpp>
 
 namespace retape::detail::gpu {
 namespace {
 
 constexpr int kThreads = 256, kEach = 8, kTile = kThreads * kEach;
-constexpr int kMostColumns = 32;
+constexpr int kMostColumns = 32, kResident = 4, kLinesEach = 8;
 
 /// A running sum in f32 would drift over a long line. Unsigned sums wrap.
 template <class T>
 using Total = std::conditional_t<std::is_integral_v<T>, std::uint64_t, double>;
 
+/// The few steps that one thread takes from a Total need no more than f32 for a 16-bit result.
 template <class T>
-__device__ __forceinline__ Total<T> widen(T x) {
+using Stepping = std::conditional_t<sizeof(T) == 2, float, Total<T>>;
+
+template <class T>
+__device__ __forceinline__ Stepping<T> widen(T x) {
   if constexpr (sizeof(T) == 2) return to_float(x);
   else return static_cast<Total<T>>(x);
 }
 template <class T>
-__device__ __forceinline__ T narrow(Total<T> x) {
-  if constexpr (sizeof(T) == 2) return from_float<T>(static_cast<float>(x));
+__device__ __forceinline__ T narrow(Stepping<T> x) {
+  if constexpr (sizeof(T) == 2) return from_float<T>(x);
   else return static_cast<T>(x);
 }
 
@@ -33,7 +38,9 @@ struct Scan {
   std::int64_t outer, n, inner;
   bool reverse;
   int column_bits, step_bits;
-  std::int64_t parts, part_steps;
+  std::int64_t parts = 1, part_steps = 0, blocks = 0;
+  Divisor by_column_tiles{}, by_parts{};
+  bool totals_are_scanned = false;
 
   /// Where an element of a tile lies. place(a + b) = place(a) + place(b) if a and b share no bit, so a thread adds
   /// `rounds` to the place of its first element.
@@ -49,7 +56,14 @@ struct Scan {
   }
   constexpr int slabs() const { return kTile >> (column_bits + step_bits); }
   constexpr std::int64_t column_tiles() const { return ceil_div(inner, 1 << column_bits); }
-  constexpr std::int64_t blocks() const { return ceil_div(outer, slabs()) * parts * column_tiles(); }
+
+  void cut_lines_after(std::int64_t steps) {
+    part_steps = steps;
+    parts = ceil_div(n, steps);
+    blocks = ceil_div(outer, slabs()) * parts * column_tiles();
+    by_column_tiles = Divisor(column_tiles());
+    by_parts = Divisor(parts);
+  }
 };
 
 /// An exclusive scan of x over the threads of one line, which lie `columns` apart within a group of `team` threads.
@@ -78,10 +92,10 @@ __device__ __forceinline__ Value sum_before(Value& x, int columns, int team) {
   return before;
 }
 
-/// `totals` is [outer, parts, inner]. With a null `out`, the kernel only writes each part's total. Otherwise `totals`
-/// has been scanned, and gives each part its starting value.
+/// `totals` is [outer, parts, inner]. With a null `out`, the kernel only writes each part's total. Otherwise the
+/// earlier totals give each part its starting value.
 template <class T>
-__global__ void RETAPE_LAUNCH_BOUNDS(kThreads, sizeof(T) < 8 ? 4 : 3)
+__global__ void RETAPE_LAUNCH_BOUNDS(kThreads, sizeof(T) < 8 ? kResident : kResident - 1)
     scan_tiles(T* out, const T* in, Total<T>* totals, const Scan s) {
   __shared__ T tile[kTile + kThreads];
   await_previous_kernel();
@@ -94,13 +108,14 @@ __global__ void RETAPE_LAUNCH_BOUNDS(kThreads, sizeof(T) < 8 ? 4 : 3)
   };
   const Scan::Place place = s.place(threadIdx.x);
 
-  for (std::int64_t block = blockIdx.x; block < s.blocks(); block += gridDim.x) {
-    const std::int64_t rest = block / s.column_tiles(), part = rest % s.parts, first_slab = rest / s.parts * s.slabs();
-    const std::int64_t column = (block % s.column_tiles() << s.column_bits) + own_column;
+  for (std::int64_t block = blockIdx.x; block < s.blocks; block += gridDim.x) {
+    std::int64_t rest = block;
+    const std::int64_t column = (s.by_column_tiles.divide(rest) << s.column_bits) + own_column;
+    const std::int64_t part = s.by_parts.divide(rest), first_slab = rest * s.slabs();
     const int slabs = column < s.inner ? static_cast<int>(std::min<std::int64_t>(s.outer - first_slab, s.slabs())) : 0;
     const int own_slab = threadIdx.x / team;
     const std::int64_t total_at = ((first_slab + own_slab) * s.parts + part) * s.inner + column;
-    Total<T> carried = out != nullptr && part > 0 && own_slab < slabs ? totals[total_at - s.inner] : 0;
+    Total<T> carried = 0;
 
     const std::int64_t end = std::min((part + 1) * s.part_steps, s.n);
     const auto for_each_element = [&](std::int64_t first, const auto& visit) {
@@ -125,14 +140,24 @@ __global__ void RETAPE_LAUNCH_BOUNDS(kThreads, sizeof(T) < 8 ? 4 : 3)
 #pragma unroll 1
       for (std::int64_t first = part * s.part_steps; first < end; first += steps) {
         const std::array<T, kEach> next = load(first + steps);
+        Stepping<T> sum = 0;
 #pragma unroll
-        for (int e = 0; e < kEach; ++e) carried += widen(loaded[e]);
+        for (int e = 0; e < kEach; ++e) sum += widen(loaded[e]);
+        carried += sum;
         loaded = next;
       }
       __syncthreads();
       sum_before(carried, columns, team);
       if (slabs > 0 && static_cast<int>(threadIdx.x) < columns) totals[total_at] = carried;
       continue;
+    }
+    if (part > 0) {
+      const std::int64_t earlier = slabs == 0 ? 0 : (s.totals_are_scanned ? 1 : part);
+#pragma unroll 4
+      for (std::int64_t back = threadIdx.x >> s.column_bits; back < earlier; back += kThreads >> s.column_bits)
+        carried += totals[total_at - (back + 1) * s.inner];
+      __syncthreads();
+      sum_before(carried, columns, team);
     }
 #pragma unroll 1
     for (std::int64_t first = part * s.part_steps; first < end; first += steps) {
@@ -141,15 +166,79 @@ __global__ void RETAPE_LAUNCH_BOUNDS(kThreads, sizeof(T) < 8 ? 4 : 3)
       __syncthreads();
       loaded = load(first + steps);
 
-      Total<T> total = 0;
+      Stepping<T> sum = 0;
 #pragma unroll
-      for (int e = 0; e < kEach; ++e) total += widen(own[e * columns]);
-      Total<T> sum = carried + sum_before(total, columns, team);
+      for (int e = 0; e < kEach; ++e) sum += widen(own[e * columns]);
+      Total<T> total = sum;
+      sum = static_cast<Stepping<T>>(carried + sum_before(total, columns, team));
       carried += total;
 #pragma unroll
       for (int e = 0; e < kEach; ++e) own[e * columns] = narrow<T>(sum += widen(own[e * columns]));
       __syncthreads();
       for_each_element(first, [&](int e, std::int64_t at) { out[at] = copied(e); });
+    }
+  }
+}
+
+struct Lines {
+  std::int64_t count, n, inner;
+  Divisor by_inner;
+  bool reverse;
+
+  Lines(const Shape& shape, bool backwards)
+      : count(shape[0] * shape[2]), n(shape[1]), inner(shape[2]), by_inner(inner), reverse(backwards) {}
+};
+
+/// Primitives::recur, one thread for each line. Absent factors are ones, which gives cumsum.
+template <class T>
+__global__ void walk_lines(T* out, const T* factors, const T* terms, const Lines lines) {
+  await_previous_kernel();
+  const std::int64_t step = lines.reverse ? -lines.inner : lines.inner;
+  for (std::int64_t line = grid_thread(); line < lines.count; line += grid_threads()) {
+    std::int64_t slab = line, at = lines.by_inner.divide(slab);
+    at += (slab * lines.n + (lines.reverse ? lines.n - 1 : 0)) * lines.inner;
+    Total<T> carried = terms == nullptr ? 1 : 0;
+#pragma unroll 1
+    for (std::int64_t left = lines.n; left > 0; left -= kEach, at += kEach * step) {
+      T own_factors[kEach] = {}, own_terms[kEach] = {};
+#pragma unroll
+      for (int e = 0; e < kEach; ++e) {
+        if (e < left && factors != nullptr) own_factors[e] = factors[at + e * step];
+        if (e < left && terms != nullptr) own_terms[e] = terms[at + e * step];
+      }
+#pragma unroll
+      for (int e = 0; e < kEach; ++e) {
+        if (e >= left) break;
+        if (factors != nullptr) carried *= widen(own_factors[e]);
+        if (terms != nullptr) carried += widen(own_terms[e]);
+        out[at + e * step] = narrow<T>(static_cast<Stepping<T>>(carried));
+      }
+    }
+  }
+}
+
+/// cumsum of lines so short that a thread needs several to keep the memory busy.
+template <class T>
+__global__ void sum_short_lines(T* out, const T* in, const Lines lines) {
+  await_previous_kernel();
+  for (std::int64_t first = grid_thread(); first < lines.count; first += kLinesEach * grid_threads()) {
+    std::int64_t starts[kLinesEach];
+    Stepping<T> sums[kLinesEach] = {};
+#pragma unroll
+    for (int i = 0; i < kLinesEach; ++i) {
+      const std::int64_t line = first + i * grid_threads();
+      std::int64_t slab = line < lines.count ? line : first;  // beyond the end, it repeats its first line
+      starts[i] = lines.by_inner.divide(slab);
+      starts[i] += slab * lines.n * lines.inner;
+    }
+#pragma unroll 1
+    for (std::int64_t step = 0; step < lines.n; ++step) {
+      const std::int64_t at = (lines.reverse ? lines.n - 1 - step : step) * lines.inner;
+      T terms[kLinesEach];
+#pragma unroll
+      for (int i = 0; i < kLinesEach; ++i) terms[i] = in[starts[i] + at];
+#pragma unroll
+      for (int i = 0; i < kLinesEach; ++i) out[starts[i] + at] = narrow<T>(sums[i] += widen(terms[i]));
     }
   }
 }
@@ -160,22 +249,29 @@ int bits_for(std::int64_t count, int most) {
 
 template <class T>
 void scan(T* out, const T* in, std::int64_t outer, std::int64_t n, std::int64_t inner, bool reverse) {
+  constexpr std::int64_t kShortLine = 4 * kEach, kManyLines = 1 << 16, kLongRun = 16, kFewTotals = 1 << 11;
+  const Lines lines({outer, n, inner}, reverse);
+  if (n == 1 || (inner >= kLongRun && n < kEach && lines.count >= kLinesEach * kManyLines))
+    return launch(sum_short_lines<T>, one_thread_each(ceil_div(lines.count, kLinesEach)), out, in, lines);
+  if (inner >= kLongRun && (n <= kShortLine || lines.count >= kManyLines))
+    return launch(walk_lines<T>, one_thread_each(lines.count), out, nullptr, in, lines);
   const int column_bits = bits_for(inner, bits_for(kMostColumns, 64));
   const int step_bits = bits_for(std::max<std::int64_t>(n, kEach), bits_for(kTile, 64) - column_bits);
-  Scan s{outer, n, inner, reverse, column_bits, step_bits, 1, n};
+  Scan s{outer, n, inner, reverse, column_bits, step_bits};
+  s.cut_lines_after(n);
   for (int e = 0; e < kEach; ++e) s.rounds[e] = s.place(e * kThreads);
   const auto run = [&](T* to, Total<T>* totals) {
-    launch(scan_tiles<T>, {.grid = capped_blocks(s.blocks()), .block = kThreads, .early = true}, to, in, totals, s);
+    launch(scan_tiles<T>, {.grid = capped_blocks(s.blocks), .block = kThreads, .early = true}, to, in, totals, s);
   };
-  // Parts cost a second reading of the input and two more launches.
-  const std::int64_t tiles = ceil_div(n, 1 << step_bits), spare = 8 * properties().multiprocessors / s.blocks();
-  if (spare < 4 || tiles <= 4) return run(out, nullptr);
-  s.part_steps = ceil_div(tiles, spare) << step_bits;
-  s.parts = ceil_div(n, s.part_steps);
+  // Parts cost a second reading of the input and another launch.
+  const std::int64_t tiles = ceil_div(n, 1 << step_bits), spare = kResident * properties().multiprocessors / s.blocks;
+  if (spare < 2 || tiles <= 4) return run(out, nullptr);
+  s.cut_lines_after(ceil_div(tiles, spare) << step_bits);
+  s.totals_are_scanned = s.parts << column_bits > kFewTotals;  // each block can add up a few itself
   const Buffer buffer(current_device(), outer * s.parts * inner * sizeof(Total<T>));
   Total<T>* totals = buffer.data<Total<T>>();
   run(nullptr, totals);
-  scan(totals, totals, outer, s.parts, inner, false);
+  if (s.totals_are_scanned) scan(totals, totals, outer, s.parts, inner, false);
   run(out, totals);
 }
 
@@ -187,6 +283,16 @@ void GpuPrimitives::cumsum(const View& out, const View& in, bool reverse) {
   else if (in.dtype == i64) run(std::uint64_t{});
   else if (in.dtype == i32) run(std::uint32_t{});
   else dispatch_float(in.dtype, run);
+}
+
+void GpuPrimitives::recur(const View& out, const View& factors, const View& terms, bool reverse) {
+  const Lines lines(out.shape, reverse);
+  const auto run = [&]<class T>(T) {
+    launch(walk_lines<T>, one_thread_each(lines.count), out.as<T>(), factors.as<T>(), terms.as<T>(), lines);
+  };
+  if (out.dtype == f32) run(float{});
+  else if (out.dtype == f64) run(double{});
+  else run(std::uint64_t{});
 }
 
 }  // namespace retape::detail::gpu

@@ -32,32 +32,36 @@ struct KeepExtreme {
 struct Pair {
   void* out;
   const void* source;
-  Indexer<3> indexer;  // over source, out and index
+  std::uint64_t number;  // the bits of every value, if the source is null
+  Indexer<4> indexer;    // offsets in source, out and index, and the position along the axis
   IndexedAxis axis;
+};
+
+/// The indices along the axis, if a value gives way to later ones with the same index. Otherwise their count is 0.
+struct Rivals {
+  int count;
+  std::int64_t stride;
 };
 
 /// blockIdx.y picks the pair.
 template <class Writer>
 __global__ void scatter_bits(const RETAPE_GRID_CONSTANT Pair first, const RETAPE_GRID_CONSTANT Pair second,
-                             const std::int64_t* index) {
+                             const std::int64_t* index, Rivals rivals) {
   using Bits = typename Writer::Element;
-  const auto& [out, source, indexer, axis] = blockIdx.y == 0 ? first : second;
+  const auto& [out, source, number, indexer, axis] = blockIdx.y == 0 ? first : second;
   await_previous_kernel();
   for (std::int64_t i = grid_thread(); i < indexer.count(); i += grid_threads()) {
     const auto offsets = indexer.offsets(i);
     const std::int64_t chosen = index[offsets[2]];
-    const Bits bits = static_cast<const Bits*>(source)[offsets[0]];
-    if (axis.admits(chosen)) Writer::write(static_cast<Bits*>(out) + offsets[1] + chosen * axis.stride, bits);
+    const Bits bits = source != nullptr ? static_cast<const Bits*>(source)[offsets[0]] : static_cast<Bits>(number);
+    bool wins = true;
+    for (int later = 1; later < rivals.count - offsets[3]; ++later)
+      wins &= index[offsets[2] + later * rivals.stride] != chosen;
+    if (axis.admits(chosen) && wins) Writer::write(static_cast<Bits*>(out) + offsets[1] + chosen * axis.stride, bits);
   }
 }
 
 using Kernel = decltype(&scatter_bits<Assign<std::uint8_t>>);
-
-Kernel assigning_kernel(std::size_t bytes) {
-  if (bytes == 8) return scatter_bits<Assign<std::uint64_t>>;
-  if (bytes == 4) return scatter_bits<Assign<std::uint32_t>>;
-  return bytes == 2 ? scatter_bits<Assign<std::uint16_t>> : scatter_bits<Assign<std::uint8_t>>;
-}
 
 template <BinaryOp kOp>
 Kernel extreme_kernel(DType dtype) {
@@ -66,24 +70,31 @@ Kernel extreme_kernel(DType dtype) {
   return dtype == i32 ? scatter_bits<KeepExtreme<std::int32_t, kOp>> : scatter_bits<KeepExtreme<std::int64_t, kOp>>;
 }
 
-void run(Kernel kernel, std::initializer_list<Primitives::Scattered> pairs, const View& index, int axis) {
-  const auto describe = [&](const Primitives::Scattered& pair) {
+void run(Kernel kernel, std::initializer_list<Scattered> pairs, const View& index, int axis, Rivals rivals = {}) {
+  View positions = index;
+  for (int other = 0; other < index.shape.rank(); ++other)
+    positions.strides[other] = other == axis && rivals.count > 1 ? 1 : 0;
+  const auto describe = [&](const Scattered& pair) {
     View first_of_line = pair.out;
     first_of_line.strides[axis] = 0;
     return Pair{pair.out.data,
                 pair.source.data,
-                Indexer(coalesce(pair.source, first_of_line, index)),
+                pair.source ? 0 : bits_of(pair.out.dtype, pair.number),
+                Indexer(coalesce(pair.source ? pair.source : index, first_of_line, index, positions)),
                 {pair.out.shape[axis], pair.out.strides[axis], bad_index_flag("index")}};
   };
   LaunchConfig config = one_thread_each(index.shape.numel());
   config.grid.y = static_cast<unsigned>(pairs.size());
-  launch(kernel, config, describe(*pairs.begin()), describe(*std::rbegin(pairs)), index.as<std::int64_t>());
+  launch(kernel, config, describe(*pairs.begin()), describe(*std::rbegin(pairs)), index.as<std::int64_t>(), rivals);
 }
 
 }  // namespace
 
 void GpuPrimitives::scatter(std::initializer_list<Scattered> pairs, const View& index, int axis) {
-  run(assigning_kernel(size_of(pairs.begin()->out.dtype)), pairs, index, axis);
+  const Rivals rivals{index.shape[axis] <= kOrderedScatter ? static_cast<int>(index.shape[axis]) : 0,
+                      index.strides[axis]};
+  dispatch_bits(pairs.begin()->out.dtype,
+                [&]<class Bits>(Bits) { run(scatter_bits<Assign<Bits>>, pairs, index, axis, rivals); });
 }
 
 void GpuPrimitives::scatter_with(BinaryOp op, const View& out, const View& source, const View& index, int axis) {

@@ -168,15 +168,18 @@ __global__ void __launch_bounds__(Entry<Key>::kLargestTile / kEach)
   for (std::int64_t block = blockIdx.x; block < ceil_div(sort.rows, tile_rows) * row_pieces; block += gridDim.x) {
     const std::int64_t first_row = block / row_pieces * tile_rows, number = block % row_pieces;
     const int rows = static_cast<int>(std::min<std::int64_t>(sort.rows - first_row, tile_rows));
-    const std::int64_t row = first_row + threadIdx.x / lanes, first = number * piece + threadIdx.x % lanes;
-    const std::int64_t end = row < sort.rows ? from.row_size : 0;
+    // The entries of a short piece go to its first threads, so that the others have nothing to merge.
+    const int filled = static_cast<int>(ceil_div(std::min<std::int64_t>(from.row_size - number * piece, piece), kEach));
+    const int lane = threadIdx.x % lanes;
+    const std::int64_t row = first_row + threadIdx.x / lanes, first = number * piece + lane;
+    const std::int64_t end = row < sort.rows && lane < filled ? from.row_size : 0;
     typename Shared::Own own;
     if (from.entries == nullptr) {
-      own = sort.entries<Key>(row, first, lanes, end);
+      own = sort.entries<Key>(row, first, filled, end);
     } else {
 #pragma unroll
       for (int e = 0; e < kEach; ++e)
-        own[e] = first + e * lanes < end ? from.entries[row * end + first + e * lanes] : Entry<Key>::last();
+        own[e] = first + e * filled < end ? from.entries[row * end + first + e * filled] : Entry<Key>::last();
     }
     sort_in_registers(own);
     __syncthreads();
@@ -187,7 +190,7 @@ __global__ void __launch_bounds__(Entry<Key>::kLargestTile / kEach)
       // Only as many threads merge as the kept entries need. They are the block's first, so whole warps can idle.
       const int length = std::min(run, longest_run), threads = std::min(2 * run, longest_run) / kEach;
       const int a = threadIdx.x / threads * 2 * run, rank = threadIdx.x % threads * kEach;
-      const bool busy = a < rows * piece;
+      const bool busy = a < rows * piece && (a & (piece - 1)) + rank < filled * kEach;
       if (busy) own = Shared::merge(a, a + length, a + run, a + run + length, rank);
       __syncthreads();
       if (busy) Shared::store(a + rank, own);
@@ -251,21 +254,21 @@ __device__ __forceinline__ std::int64_t taken_from_first(const Entry<Key>* a, st
 
 /// Merges each row's runs in pairs. They start `run` entries apart, and only their first k entries count.
 template <class Key>
-__global__ void RETAPE_LAUNCH_BOUNDS(kMergeThreads, 16 / sizeof(Key))
-    merge_runs(const Sort sort, const Entry<Key>* from, Entry<Key>* to, std::int64_t run) {
+__global__ void RETAPE_LAUNCH_BOUNDS(kMergeThreads, 32 / sizeof(Key))
+    merge_runs(const Sort sort, Scratch<Key> from, Scratch<Key> to, std::int64_t run) {
   using Shared = SharedEntries<Key>;
   __shared__ std::int64_t splits[2];
   await_previous_kernel();
-  const std::int64_t row_tiles = ceil_div(sort.n, kMergeTile), longest = std::min(run, sort.k);
+  const std::int64_t n = from.row_size, row_tiles = ceil_div(n, kMergeTile), longest = std::min(run, sort.k);
   for (std::int64_t block = blockIdx.x; block < sort.rows * row_tiles; block += gridDim.x) {
     const std::int64_t row = block / row_tiles, first = block % row_tiles * kMergeTile;
     const std::int64_t rank = first & (2 * run - 1), pair = first - rank;
-    const std::int64_t a_size = std::min(longest, sort.n - pair);
-    const std::int64_t b_size = std::max<std::int64_t>(std::min(longest, sort.n - pair - run), 0);
+    const std::int64_t a_size = std::min(longest, n - pair);
+    const std::int64_t b_size = std::max<std::int64_t>(std::min(longest, n - pair - run), 0);
     const std::int64_t left = std::min(a_size + b_size, sort.k) - rank;
     if (left <= 0) continue;
     const int count = static_cast<int>(std::min<std::int64_t>(left, +kMergeTile));
-    const Entry<Key>* a = from + row * sort.n + pair;
+    const Entry<Key>* a = from.entries + row * n + pair;
     __syncthreads();
     if (warp_id() < 2) {
       const std::int64_t split = taken_from_first(a, a_size, a + run, b_size, rank + warp_id() * count);
@@ -288,8 +291,8 @@ __global__ void RETAPE_LAUNCH_BOUNDS(kMergeThreads, 16 / sizeof(Key))
     Shared::store(threadIdx.x * kEach, own);
     __syncthreads();
     for (int i = threadIdx.x; i < count; i += kMergeThreads) {
-      if (to == nullptr) sort.put(row, first + i, Shared::at(i));
-      else to[row * sort.n + first + i] = Shared::at(i);
+      if (to.entries == nullptr) sort.put(row, first + i, Shared::at(i));
+      else to.entries[row * to.row_size + first + i] = Shared::at(i);
     }
   }
 }
@@ -315,19 +318,30 @@ void run_with_keys(const Sort& sort) {
     from = to;
   };
 
-  // For a small k, the first k entries of all pieces form a much shorter row, which is sorted in turn.
-  const bool small_k = sort.k <= kLargestTile / 4;
   const auto keep_first_k = [&](bool as_results) {
-    while (from.row_size > kLargestTile)
+    const auto last = [&] { return as_results ? Scratch<Key>{} : scratch(sort.k); };
+    // For a small k, the first k entries of all pieces form a much shorter row, which is sorted in turn.
+    while (sort.k <= kLargestTile / 4 && from.row_size > kLargestTile)
       sort_into(scratch(ceil_div(from.row_size, kLargestTile) * sort.k), kLargestTile, sort.k);
-    const int piece = std::max<int>(std::bit_ceil(static_cast<unsigned>(from.row_size)), +kEach);
-    sort_into(as_results ? Scratch<Key>{} : scratch(sort.k), piece, 0);
+    const std::int64_t n = from.row_size;
+    if (n <= kLargestTile) return sort_into(last(), std::max<int>(std::bit_ceil(static_cast<unsigned>(n)), +kEach), 0);
+    sort_into(scratch(n), kLargestTile, kLargestTile);
+    for (std::int64_t run = kLargestTile; run < n; run *= 2) {
+      const Scratch<Key> to = 2 * run < n ? scratch(n) : last();
+      launch(merge_runs<Key>,
+             {.grid = capped_blocks(sort.rows * ceil_div(n, kMergeTile)),
+              .block = kMergeThreads,
+              .shared_bytes = SharedEntries<Key>::bytes(kMergeTile),
+              .early = true},
+             sort, from, to, run);
+      from = to;
+    }
   };
   // Rank the groups by their best entry: the top k entries all lie in the top k groups, so only those need sorting.
-  const int members =
-      static_cast<int>(std::min(std::sqrt(static_cast<double>(sort.n) / static_cast<double>(sort.k)), 64.0)) / kEach *
-      kEach;
-  if (small_k && members > 0 && sort.rows * sort.n > std::int64_t{2} * kLargestTile * properties().multiprocessors) {
+  auto members = static_cast<int>(std::min(std::sqrt(static_cast<double>(sort.n) / static_cast<double>(sort.k)), 64.0));
+  if (members > kEach) members -= members % kEach;
+  const std::int64_t tiles_to_pay = (sort.k <= kLargestTile / 4 ? 2 : 4) * properties().multiprocessors;
+  if (members >= 4 && sort.rows * sort.n > tiles_to_pay * kLargestTile) {
     const std::int64_t groups = ceil_div(sort.n, members);
     from = scratch(groups);
     launch(first_of_each_group<Key>, one_thread_each(sort.rows * groups), sort, from);
@@ -336,19 +350,7 @@ void run_with_keys(const Sort& sort) {
     launch(list_groups<Key>, one_thread_each(sort.rows * to.row_size), sort, from.entries, to.entries, groups, members);
     from = to;
   }
-  if (small_k || sort.n <= kLargestTile) return keep_first_k(true);
-
-  sort_into(scratch(sort.n), kLargestTile, kLargestTile);
-  for (std::int64_t run = kLargestTile; run < sort.n; run *= 2) {
-    const Scratch<Key> to = 2 * run < sort.n ? scratch(sort.n) : Scratch<Key>{};
-    launch(merge_runs<Key>,
-           {.grid = capped_blocks(sort.rows * ceil_div(sort.n, kMergeTile)),
-            .block = kMergeThreads,
-            .shared_bytes = SharedEntries<Key>::bytes(kMergeTile),
-            .early = true},
-           sort, from.entries, to.entries, run);
-    from = to;
-  }
+  keep_first_k(true);
 }
 
 void run(const Sort& sort) {

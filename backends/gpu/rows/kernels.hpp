@@ -9,6 +9,7 @@ class GpuRowKernels final : public RowKernels {
  public:
   void softmax(const View& y, const View& x, bool log) override;
   void softmax_backward(const View& dx, const View& dy, const View& y, bool log) override;
+  void softmax_of_columns(const View& out, const View& in, const View& dy, bool log) override;
   void norm(const View& y, const NormArgs& args, const View& residual, const View& sum) override;
   void norm_backward(const NormArgs& args, const NormGradients& gradients) override;
   void mean_factor(const View& factor, const View& target, std::int64_t ignore_index) override;

@@ -66,9 +66,10 @@ RowPlan plan_rows(const RowProblem& problem, const RowLimits& limits) {
     if (plan.exchange == Exchange::cluster) slices = std::min<std::int64_t>(next_power_of_two(slices), limits.cluster);
     threads = ceil_div(threads, slices);
   }
-  // Eight lanes read a whole cache line at once.
-  const std::int64_t team = threads > warp ? round_up(threads, warp)
-                                           : next_power_of_two(std::max(threads, std::min<std::int64_t>(needed, 8)));
+  // Eight lanes read a whole cache line at once. A shorter row is better left with two packs for each lane.
+  const std::int64_t team = threads > warp
+                                ? round_up(threads, warp)
+                                : next_power_of_two(std::max(threads, std::min<std::int64_t>(ceil_div(needed, 2), 8)));
   const std::int64_t block = std::min(most_threads, preferred_block(problem, spread > 1));
   plan.team = static_cast<int>(team);
   plan.teams = static_cast<int>(slices > 1 ? 1 : std::max<std::int64_t>(block / team, 1));
