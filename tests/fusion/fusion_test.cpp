@@ -71,6 +71,14 @@ TEST_CASE("under Deterministic, reductions give eager's bits too", "[device]") {
   }
 }
 
+TEST_CASE("equal rows have equal sums, wherever they lie") {
+  const Fuse fuse;
+  for (std::int64_t width = 13; width < 140; width += 9) {
+    const Tensor sums = sum(randn({width}).expand({11, width}).contiguous() * 3, 1);
+    CHECK(equal(sums, sums.slice(0, 0, 1).expand({11})));
+  }
+}
+
 TEST_CASE("threads fuse side by side, and read one pending tensor", "[device]") {
   const ProgramOptions options{f32, device(), false};
   const Tensor x = randn({64, 32}, here());

@@ -281,7 +281,8 @@ HWY_INLINE void finish(const Fold& fold, std::int64_t row, Vec<float> partials) 
 void run_tile(std::span<const StripOp> ops, std::span<const Fold> folds, TileSize size) {
   std::int64_t row = 0;
   // In a narrow row, choosing each op would take longer than running it.
-  for (; size.columns < 8 * kStep && row + 8 <= size.rows; row += 8) {
+  const bool is_narrow = size.columns < 8 * kStep;
+  for (; is_narrow && row + 8 <= size.rows; row += 8) {
     for (const Fold& fold : folds) std::fill_n(fold.partials, 8 * kStep, identity_of(fold.op));
     run_row<8, true>(ops, row, 0, size.columns);
     for (const Fold& fold : folds)
@@ -289,9 +290,12 @@ void run_tile(std::span<const StripOp> ops, std::span<const Fold> folds, TileSiz
   }
   for (; row < size.rows; ++row) {
     for (const Fold& fold : folds) store(fold.partials, splat(identity_of(fold.op)));
-    std::int64_t column = run_row<8>(ops, row, 0, size.columns);
-    column = run_row<4>(ops, row, column, size.columns);
-    column = run_row<2>(ops, row, column, size.columns);
+    std::int64_t column = 0;
+    if (!is_narrow || folds.empty()) {  // the last few rows must add their terms in the same order as the others
+      column = run_row<8>(ops, row, column, size.columns);
+      column = run_row<4>(ops, row, column, size.columns);
+      column = run_row<2>(ops, row, column, size.columns);
+    }
     run_row<1>(ops, row, column, size.columns);
     for (const Fold& fold : folds) finish(fold, row, load(fold.partials));
   }
