@@ -83,6 +83,12 @@ bool is_channels_last(const Tensor& x) {
   return true;
 }
 
+Shape permuted(const Shape& values, const Shape& order) {
+  Shape result;
+  for (const std::int64_t axis : order) result.push_back(values[static_cast<int>(axis)]);
+  return result;
+}
+
 Shape channels_last_strides(const Shape& shape) {
   Shape strides = contiguous_strides(shape);
   for (int axis = 2; axis < shape.rank(); ++axis) strides[axis] *= std::max<std::int64_t>(shape[1], 1);

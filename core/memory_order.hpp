@@ -14,6 +14,8 @@ namespace retape::detail {
 /// Whether x is [batch, channels, ...] with one or two more axes, and its channels are adjacent in memory.
 bool is_channels_last(const Tensor& x);
 Shape channels_last_strides(const Shape& shape);
+/// Sizes or strides, with their axes in this order.
+Shape permuted(const Shape& values, const Shape& order);
 /// Starts to track the views of a new result, which must have channels_last_strides() and fill its storage.
 Tensor with_chosen_order(Tensor x);
 /// new_tensor() in channels-last order.

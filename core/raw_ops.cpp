@@ -93,12 +93,6 @@ Shape axes_in_memory(const Tensor& x, const Shape& kept) {
   return order;
 }
 
-Shape permuted(const Shape& values, const Shape& order) {
-  Shape result;
-  for (const std::int64_t axis : order) result.push_back(values[static_cast<int>(axis)]);
-  return result;
-}
-
 void reduce_into(ReduceOp op, const Tensor& out, const Tensor& x, const Shape& kept, bool accumulate) {
   if (out.numel() == 0) return;
   if (x.numel() == 0) {

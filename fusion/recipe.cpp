@@ -3,18 +3,13 @@
 #include <algorithm>
 #include <retape/core/capture_state.hpp>
 #include <retape/core/context.hpp>
+#include <retape/core/memory_order.hpp>
 #include <retape/fusion/recipe.hpp>
 
 namespace retape::detail {
 namespace {
 
 using Kind = Operation::Kind;
-
-Shape permuted(const Shape& values, const Shape& order) {
-  Shape result;
-  for (const std::int64_t axis : order) result.push_back(values[static_cast<int>(axis)]);
-  return result;
-}
 
 Tensor finish(Recipe& recipe, Tensor result) {
   recipe.result = {result.state().storage.get(), result.dtype(), result.strides()};

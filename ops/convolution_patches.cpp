@@ -2,18 +2,12 @@
 // It is the naive twin, and serves the devices and dtypes that have no convolution kernel.
 
 #include <algorithm>
+#include <retape/core/interfaces/matrices.hpp>
 #include <retape/ops/convolution.hpp>
 #include <retape/ops/support.hpp>
-#include <utility>
 
 namespace retape::detail {
 namespace {
-
-View transposed(View matrices) {
-  std::swap(matrices.shape[1], matrices.shape[2]);
-  std::swap(matrices.strides[1], matrices.strides[2]);
-  return matrices;
-}
 
 /// One pass over contiguous tensors, none of them empty. Each group of each image is one matrix product.
 class Patches {

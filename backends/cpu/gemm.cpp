@@ -4,6 +4,7 @@
 #include <retape/backends/cpu/signals.hpp>
 #include <retape/backends/cpu/spans.hpp>
 #include <retape/core/allocator.hpp>
+#include <retape/core/interfaces/matrices.hpp>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "retape/backends/cpu/gemm.cpp"
@@ -157,22 +158,11 @@ View item(View x, std::int64_t index) {
   return x;
 }
 
-View narrowed(View x, int axis, std::int64_t begin, std::int64_t end) {
-  x.data = element(x, begin * x.strides[axis]);
-  x.shape[axis] = end - begin;
-  return x;
-}
-
-View transposed(View x) {
-  std::swap(x.shape[1], x.shape[2]);
-  std::swap(x.strides[1], x.strides[2]);
-  return x;
-}
-
 /// c = a b (+ c) for a product that is tiny or has few terms. The threads share its rows.
 void multiply_few_terms(const View& c, const View& a, const View& b, bool accumulate) {
   parallel_for(c.shape[1], grain_for(c.shape[2]), [&](std::int64_t begin, std::int64_t end) {
-    HWY_DYNAMIC_DISPATCH(multiply_directly)(narrowed(c, 1, begin, end), narrowed(a, 1, begin, end), b, accumulate);
+    HWY_DYNAMIC_DISPATCH(multiply_directly)(narrowed(c, 1, begin, end - begin), narrowed(a, 1, begin, end - begin), b,
+                                            accumulate);
   });
 }
 
@@ -182,10 +172,10 @@ void multiply_few_rows(const View& c, const View& a, const View& b, std::int64_t
   if (c.shape[1] == 1 || b.dtype != f32 || b.strides[2] != 1)
     return HWY_DYNAMIC_DISPATCH(stream_columns)(c, a, b, begin, end);
   for (std::int64_t first = 0; first < a.shape[2]; first += kTermsAtOnce) {
-    const std::int64_t last = std::min(first + kTermsAtOnce, a.shape[2]);
+    const std::int64_t terms = std::min(kTermsAtOnce, a.shape[2] - first);
     HWY_DYNAMIC_DISPATCH(multiply_directly)
-    (narrowed(c, 2, begin, end), narrowed(a, 2, first, last), narrowed(narrowed(b, 2, begin, end), 1, first, last),
-     true);
+    (narrowed(c, 2, begin, end - begin), narrowed(a, 2, first, terms),
+     narrowed(narrowed(b, 2, begin, end - begin), 1, first, terms), true);
   }
 }
 

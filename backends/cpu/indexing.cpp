@@ -138,12 +138,12 @@ void CpuPrimitives::gather(const View& out, const View& source, const View& inde
 }
 
 void CpuPrimitives::scatter_add(const View& out, const View& source, const View& index, int axis) {
-  check_indices(index, out.shape[axis]);
   const bool adds_rows = axis == 0 && index.shape.rank() == 2 && index.strides == Shape{1, 0} &&
                          source.shape[1] == out.shape[1] && is_contiguous(out.shape, out.strides) &&
                          is_contiguous(source.shape, source.strides);
   if (adds_rows && out.dtype == compute_dtype(out.dtype))
     return add_rows(out, source, {index.data, i64, {index.shape[0]}, {1}});
+  check_indices(index, out.shape[axis]);
   with_type(out.dtype, [&]<class T>(T) {
     for_each_scattered<T>(out, source, index, axis, [](const T& from, T& to) { to = sum_of(to, from); });
   });

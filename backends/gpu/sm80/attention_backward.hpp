@@ -50,6 +50,21 @@ inline bool pairs_warps(const View& kept) {
   return kept.shape.product(0, 2) * ceil_div(kept.shape[2], 64) <= properties().multiprocessors;
 }
 
+/// Calls action(L{}) with the general layout for a kernel whose blocks keep rows of `kept`.
+template <class T, int Dim, class Action>
+void dispatch_general_layout([[maybe_unused]] const View& kept, const Action& action) {
+  constexpr int kRowBytes = Dim * sizeof(T);
+  if constexpr (kRowBytes > 512) {
+    if (has_room_for_widest_tiles()) action(PairedLayout<T, Dim>{});
+    else action(TwoWarpLayout<T, Dim>{});
+  } else {
+    if constexpr (kPieces<T> == 2 && Dim == 128) {
+      if (pairs_warps(kept)) return action(PairedLayout<T, Dim>{});
+    }
+    action(Layout<T, Dim, 1, kRowBytes <= 256 ? 32 : 16, true>{});
+  }
+}
+
 /// One warp of a pair multiplies the first two tiles and the other the last two, and each gets both products.
 template <class L>
 struct PairedProducts {

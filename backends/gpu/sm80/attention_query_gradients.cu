@@ -38,21 +38,12 @@ void run(const BackwardParams& params) {
 void query_gradients(const BackwardParams& params) {
   dispatch_float(params.args.q.dtype, [&]<class T>(T) {
     dispatch_dim(params.args, [&](auto dim) {
-      constexpr int kRowBytes = dim * sizeof(T);
       if constexpr (kHasFastKernels<T, dim>) {
         const std::int64_t tiles = params.args.q.shape.product(0, 2) * ceil_div(params.args.q.shape[2], 64);
         if (params.plain && key_splits(params.args, tiles) < 4)
           return run<Layout<T, dim, 2 / kPieces<T>, dim == 64 ? 64 : 32, false>>(params);
       }
-      if constexpr (kRowBytes > 512) {
-        if (has_room_for_widest_tiles()) run<PairedLayout<T, dim>>(params);
-        else run<TwoWarpLayout<T, dim>>(params);
-      } else {
-        if constexpr (kPieces<T> == 2 && dim == 128) {
-          if (pairs_warps(params.args.q)) return run<PairedLayout<T, dim>>(params);
-        }
-        run<Layout<T, dim, 1, kRowBytes <= 256 ? 32 : 16, true>>(params);
-      }
+      dispatch_general_layout<T, dim>(params.args.q, [&]<class L>(L) { run<L>(params); });
     });
   });
 }

@@ -10,6 +10,7 @@
 #include <retape/backends/gpu/queue.hpp>
 #include <retape/core/check.hpp>
 #include <retape/core/device_table.hpp>
+#include <retape/core/interfaces/matrices.hpp>
 #include <vector>
 
 namespace retape::detail::gpu {
@@ -296,13 +297,6 @@ class Library {
   /// much.
   std::chrono::nanoseconds timing_left_ = std::chrono::seconds(1);
 };
-
-View narrowed(View x, int axis, std::int64_t first, std::int64_t count) {
-  if (!x) return x;
-  x.data = x.as<std::byte>() + first * x.strides[axis] * static_cast<std::int64_t>(size_of(x.dtype));
-  x.shape[axis] = count;
-  return x;
-}
 
 enum class Axis : std::uint8_t { batch, m, n, k };
 
