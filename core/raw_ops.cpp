@@ -220,7 +220,8 @@ Tensor raw_cat(const std::vector<Tensor>& parts, int axis, const Shape* strides)
   for (const Tensor& part : parts) shape[axis] += part.shape()[axis];
   const Shape layout = strides != nullptr ? *strides : contiguous_strides(shape);
   // A fused kernel takes only a few parts, so many parts that are already computed go to copy_each().
-  constexpr std::int64_t kFewParts = 16, kSmallPart = 1 << 16;
+  constexpr std::int64_t kFewParts = 16;
+  const std::int64_t small_part = parts.front().device().is_gpu() ? 1 << 20 : 1 << 16;
   const bool many = std::ssize(parts) > kFewParts && 8 * std::ranges::count_if(parts, is_pending) <= std::ssize(parts);
   if (!many && defers(shape, parts.front().device())) return defer_cat(parts, axis, shape, layout);
   Tensor y = new_tensor(shape, layout, parts.front().options());
@@ -229,7 +230,7 @@ Tensor raw_cat(const std::vector<Tensor>& parts, int axis, const Shape* strides)
     const Tensor& first = *part;
     const Tensor place = alias(y, first.shape(), layout, start * layout[axis]);
     std::vector<void*> sources;
-    const bool is_small = first.numel() > 0 && first.numel() <= kSmallPart;
+    const bool is_small = first.numel() > 0 && first.numel() <= small_part;
     for (; is_small && part != parts.end() && part->shape() == first.shape() && part->strides() == first.strides();
          ++part)
       sources.push_back(view(*part).data);

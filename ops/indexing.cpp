@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <retape/ops/composing.hpp>
 #include <retape/ops/creation.hpp>
+#include <retape/ops/elementwise.hpp>
 #include <retape/ops/indexing.hpp>
 #include <retape/ops/scatter.hpp>
 #include <retape/ops/shaping.hpp>
@@ -133,6 +134,14 @@ Tensor gather(const Tensor& x, int axis, const Tensor& index) {
       "gather", {x}, {y}, {places},
       [axis, shape = x.shape()](Backward& step) {
         const Tensor &dy = step.grad(), &targets = step.saved(0), nothing = zeros({}, dy.options()).expand(shape);
+        Shape one_each = shape;
+        one_each[axis] = 1;
+        if (targets.shape() == one_each && dy.device().is_gpu() && fuses_reductions(dy.device())) {
+          // As when a loss picks each row's target. A comparison fuses with what comes next, and a scatter does not.
+          Shape line = shape;
+          for (int other = 0; other < line.rank(); ++other) line[other] = other == axis ? shape[axis] : 1;
+          return step.give(0, where(arange(shape[axis], {.device = dy.device()}).reshape(line) == targets, dy, 0));
+        }
         const bool collides = targets.size(axis) > 1;
         step.give(0, collides ? scatter_add(nothing, axis, targets, dy) : scatter(nothing, axis, targets, dy));
       },

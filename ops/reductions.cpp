@@ -38,6 +38,11 @@ Tensor reduced(ReduceOp op, const Tensor& x, const Plan& plan) {
 
 Tensor summable(const Tensor& x) { return is_floating(x.dtype()) ? x : x.to(i64); }
 
+/// Positive if any flag is set, but not exact: a GPU sums bf16 much faster than i64.
+Tensor count_of(const Tensor& flags, const Axes& axes, const ReduceOptions& options) {
+  return sum(flags.device().is_gpu() ? flags.to(bf16) : flags, axes, options);
+}
+
 Tensor extreme(std::string_view name, ReduceOp op, const Tensor& x, const Axes& axes, const ReduceOptions& options) {
   const OpScope scope(name);
   const Plan plan(x, axes, options.keepdim);
@@ -59,7 +64,10 @@ Tensor running_sum(const Tensor& x, int axis, bool reverse) {
   if (y.numel() > 0) primitives(x).cumsum(view_as(y, lines), view_as(raw_contiguous(x), lines), reverse);
   record(
       "cumsum", {x}, {y}, {},
-      [axis, reverse](Backward& step) { step.give(0, running_sum(step.grad(), axis, !reverse)); }, kAnyOrder);
+      [axis, reverse](Backward& step) {
+        step.give(0, step.grad().size(axis) == 1 ? step.grad() : running_sum(step.grad(), axis, !reverse));
+      },
+      kAnyOrder);
   return y;
 }
 
@@ -132,12 +140,12 @@ Tensor argmin(const Tensor& x, const Axes& axes, const ReduceOptions& options) {
 
 Tensor any(const Tensor& x, const Axes& axes, const ReduceOptions& options) {
   const OpScope scope("any");
-  return sum(x != 0, axes, options) > 0;
+  return count_of(x != 0, axes, options) > 0;
 }
 
 Tensor all(const Tensor& x, const Axes& axes, const ReduceOptions& options) {
   const OpScope scope("all");
-  return sum(x == 0, axes, options) == 0;
+  return count_of(x == 0, axes, options) == 0;
 }
 
 Tensor logsumexp(const Tensor& x, const Axes& axes, const ReduceOptions& options) {

@@ -80,7 +80,8 @@ Tensor gathered_with_borders(const Tensor& x, const std::vector<std::int64_t>& p
     const std::int64_t size = x.size(axis), last = size - 1;
     const Tensor places = arange(-std::max<std::int64_t>(padding[-2 * axis - 2], 0),
                                  size + std::max<std::int64_t>(padding[-2 * axis - 1], 0), 1, {.device = x.device()});
-    if (mode == PadMode::circular) lists.push_back(remainder(places, size));
+    if (mode == PadMode::circular)
+      lists.push_back(where(places < 0, places + size, where(places > last, places - size, places)));
     else if (mode == PadMode::replicate) lists.push_back(clamp(places, 0, last));
     else lists.push_back(maximum(minimum(places, 2 * last - places), -places));
   }

@@ -83,11 +83,10 @@ Tensor products_of_others(const Tensor& rows) {
 
 /// The place along an axis of the k-th smallest element, with that axis kept.
 Tensor place_of_kth(const Tensor& x, int axis, std::int64_t k) {
-  if (x.device().is_gpu() || x.numel() == 0)
-    return topk(x, k, {.axis = axis, .largest = false}).indices.slice(axis, k - 1, k);
   const Tensor lines = raw_contiguous(x.transpose(axis, -1));
-  const Tensor places = empty(lines.slice(-1, 0, 1).shape(), {i64});
-  primitives(x).kth_smallest(view(places), view_as(lines, {places.numel(), x.size(axis)}), k);
+  Tensor places = empty(lines.slice(-1, 0, 1).shape(), {i64, x.device()});
+  if (x.numel() == 0 || !primitives(x).kth_smallest(view(places), view_as(lines, {places.numel(), x.size(axis)}), k))
+    places = topk(lines, k, {.largest = false}).indices.slice(-1, k - 1, k);
   return places.transpose(axis, -1).contiguous();
 }
 
@@ -163,11 +162,12 @@ Tensor adl_barrier::median(const Tensor& x) {
 TopkResult adl_barrier::median(const Tensor& x, int axis, const ReduceOptions& options) {
   const OpScope scope("median");
   if (x.size(axis) == 0) fail<ShapeError>("axis {} of {} has no elements to choose from", axis, x.shape());
-  const Tensor values = x.detach();
+  // Both passes over the values are fastest along rows.
+  const Tensor values = raw_contiguous(x.detach().transpose(axis, -1)).transpose(axis, -1);
   const std::int64_t half = (x.size(axis) + 1) / 2;
   Tensor index = place_of_kth(values, axis, half);
   // argmax finds the first NaN.
-  const Tensor largest = argmax(values, axis, {.keepdim = true});
+  const Tensor largest = argmax(values.transpose(axis, -1), -1, {.keepdim = true}).transpose(axis, -1);
   index = where(isnan(gather(values, axis, largest)), largest, index);
   const Tensor middle = gather(x, axis, index);
   return options.keepdim ? TopkResult{middle, index} : TopkResult{middle.squeeze(axis), index.squeeze(axis)};

@@ -29,7 +29,7 @@ class CpuPrimitives final : public Primitives {
   bool holds(const View& condition, std::string_view message) override;
   void recur(const View& out, const View& factors, const View& terms, bool reverse) override;
   // sort.cpp
-  void kth_smallest(const View& indices, const View& in, std::int64_t k) override;
+  bool kth_smallest(const View& indices, const View& in, std::int64_t k) override;
   void topk(const View& values, const View& indices, const View& in, bool largest) override;
   void search(const View& places, const View& sorted, const View& values, bool right) override;
   // indexing.cpp

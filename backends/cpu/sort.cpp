@@ -204,7 +204,7 @@ void CpuPrimitives::topk(const View& values, const View& indices, const View& in
   with_key_type(in.dtype, [&]<class T>(T) { top_rows<T>(values, indices, in, largest); });
 }
 
-void CpuPrimitives::kth_smallest(const View& indices, const View& in, std::int64_t k) {
+bool CpuPrimitives::kth_smallest(const View& indices, const View& in, std::int64_t k) {
   const std::int64_t rows = in.shape[0], pitch = ceil_div(in.shape[1], 16) * 16;
   const Buffer scratch(Device::cpu(), std::min<std::int64_t>(thread_count(), rows) * pitch * sizeof(Entry));
   parallel_for(rows, grain_for(16 * in.shape[1]), [&](std::int64_t begin, std::int64_t end, int part) {
@@ -215,6 +215,7 @@ void CpuPrimitives::kth_smallest(const View& indices, const View& in, std::int64
       }
     });
   });
+  return true;
 }
 
 void CpuPrimitives::search(const View& places, const View& sorted, const View& values, bool right) {

@@ -28,16 +28,16 @@ struct Layout {
   }
 };
 
-/// Orders the axes as the first view lies in memory, and merges neighbours. An absent view gets strides of 0.
+/// Orders the axes as `model` lies in memory, and merges neighbours. An absent view gets strides of 0.
 template <class... Views>
-Layout<1 + sizeof...(Views)> coalesce(const View& first, const Views&... others) {
+Layout<1 + sizeof...(Views)> coalesce_in_order(const View& model, const View& first, const Views&... others) {
   constexpr std::size_t kCount = 1 + sizeof...(Views);
   std::array<int, kMaxRank> order{};
   int count = 0;
   for (int axis = first.shape.rank() - 1; axis >= 0; --axis) {
     if (first.shape[axis] == 1) continue;
     int place = count++;
-    for (; place > 0 && first.strides[order[place - 1]] > first.strides[axis]; --place) order[place] = order[place - 1];
+    for (; place > 0 && model.strides[order[place - 1]] > model.strides[axis]; --place) order[place] = order[place - 1];
     order[place] = axis;
   }
 
@@ -58,6 +58,11 @@ Layout<1 + sizeof...(Views)> coalesce(const View& first, const Views&... others)
     }
   }
   return layout;
+}
+
+template <class... Views>
+Layout<1 + sizeof...(Views)> coalesce(const View& first, const Views&... others) {
+  return coalesce_in_order(first, first, others...);
 }
 
 }  // namespace retape::detail

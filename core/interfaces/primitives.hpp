@@ -81,8 +81,8 @@ class Primitives {
   /// Contiguous [rows, n] to the [rows, k] largest (or smallest), in order; NaN is largest, lower indices win ties.
   virtual void topk(const View& values, const View& indices, const View& in, bool largest) = 0;
 
-  /// The [rows] indices that topk would give last for the k smallest. Only the CPU has it.
-  virtual void kth_smallest(const View& /*indices*/, const View& /*in*/, std::int64_t /*k*/) {}
+  /// The [rows] indices that topk would give last for the k smallest. False, with nothing done, if topk is faster.
+  virtual bool kth_smallest(const View& indices, const View& in, std::int64_t k) = 0;
 
   // PyTorch's gather and scatter_add, with any strides and i64 indices. `index` has the shape of out and source.
   virtual void gather(const View& out, const View& source, const View& index, int axis) = 0;

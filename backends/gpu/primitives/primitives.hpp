@@ -21,6 +21,7 @@ class GpuPrimitives final : public Primitives {
   void reduce(ReduceOp op, const View& out, const View& in, bool accumulate) override;
   void cumsum(const View& out, const View& in, bool reverse) override;
   void recur(const View& out, const View& factors, const View& terms, bool reverse) override;
+  bool kth_smallest(const View& indices, const View& in, std::int64_t k) override;
   void topk(const View& values, const View& indices, const View& in, bool largest) override;
   void search(const View& places, const View& sorted, const View& values, bool right) override;
   void gather(const View& out, const View& source, const View& index, int axis) override;

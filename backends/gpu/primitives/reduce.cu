@@ -240,10 +240,14 @@ Shaped plan(Reduction& r, int width, bool may_split) {
     return Shaped::rows;
   }
   const std::int64_t across = r.inner / width;
-  if (r.n <= 16 || r.outer * across >= 1024 * multiprocessors || across > kMaxBlocks) return Shaped::short_columns;
+  const bool many_small_matrices = r.n <= 128 && r.n * across <= 2048 && r.outer >= 8 * multiprocessors;
+  const bool many_short_columns = r.n <= 64 && r.outer * across >= 256 * multiprocessors;
+  if (r.n <= 16 || many_small_matrices || many_short_columns || r.outer * across >= 1024 * multiprocessors ||
+      across > kMaxBlocks)
+    return Shaped::short_columns;
   // A small input is latency-bound, so narrow blocks spread it over the device in one launch. For a large input, blocks
   // are wide enough to read whole cache lines.
-  const bool large = r.outer * r.n * across > 8 * kWorthSplitting || r.n > kWorthSplitting / 4;
+  const bool large = r.outer * r.n * across > 8 * kWorthSplitting || r.n > kWorthSplitting / (width == 1 ? 16 : 4);
   const std::int64_t lanes = large || r.n <= 128 ? kMaxColumnLanes : (width == 1 ? 8 : 2);
   r.lanes = static_cast<int>(std::bit_ceil<std::uint64_t>(std::min(lanes, across)));
   if (may_split && large) split(r.outer * ceil_div(across, r.lanes), 2 * multiprocessors, kColumnThreads / r.lanes);
@@ -253,8 +257,11 @@ Shaped plan(Reduction& r, int width, bool may_split) {
 template <class Access, class State>
 void run(Shaped shaped, const Reduction& r) {
   if (shaped == Shaped::rows) {
-    launch(reduce_rows<Access, State>,
-           {.grid = capped_blocks(r.outer * r.splits, kRowThreads / r.lanes), .block = kRowThreads, .early = true}, r);
+    // Rows of floats are always read in packs.
+    if constexpr (Access::kWidth > 1 || !std::is_same_v<typename Access::Value, float>)
+      launch(reduce_rows<Access, State>,
+             {.grid = capped_blocks(r.outer * r.splits, kRowThreads / r.lanes), .block = kRowThreads, .early = true},
+             r);
   } else if constexpr (Access::kWidth == 1 || !std::is_same_v<State, Winner<float>>) {
     const std::int64_t across = r.inner / Access::kWidth;
     if (shaped == Shaped::short_columns) {
@@ -267,6 +274,24 @@ void run(Shaped shaped, const Reduction& r) {
   }
 }
 
+/// As ByElement, with the dtype known, so that several loads can be in flight.
+struct ByInteger {
+  using Value = std::int64_t;
+  static constexpr int kWidth = 1;
+  using Loaded = std::array<Value, 1>;
+
+  __device__ __forceinline__ static Loaded load(Elements from, std::int64_t i) { return {from.as<Value>()[i]}; }
+};
+
+template <class F>
+void dispatch_input(DType dtype, bool packed, const F& function) {
+  if (is_packable(dtype))
+    dispatch_float(dtype, [&]<class T>(T) { packed ? function(ByPack<T>{}) : function(ByPack<T, 1>{}); });
+  else if (dtype == i64) function(ByInteger{});
+  else if (dtype == f64) function(ByElement<double>{});
+  else function(ByElement<std::int64_t>{});
+}
+
 void run(ReduceOp op, Reduction r, bool may_split) {
   const bool sums = op == ReduceOp::sum || op == ReduceOp::mean, places = r.out_places != nullptr;
   // With inner > 1, argmax and argmin are too rare to get vectorised kernels.
@@ -274,7 +299,7 @@ void run(ReduceOp op, Reduction r, bool may_split) {
                       (r.inner == 1 || (!places && is_aligned(r.in.data) && r.inner % pack_size(r.in.dtype) == 0));
   const Shaped shaped = plan(r, packed ? pack_size(r.in.dtype) : 1, may_split);
   const auto run_pass = [&](const Reduction& pass) {
-    dispatch_access(pass.in.dtype, packed, [&](auto access) {
+    dispatch_input(pass.in.dtype, packed, [&](auto access) {
       using Access = decltype(access);
       if (sums) run<Access, Total<typename Access::Value>>(shaped, pass);
       else if (places) run<Access, Winner<typename Access::Value>>(shaped, pass);

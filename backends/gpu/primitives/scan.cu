@@ -180,6 +180,65 @@ __global__ void RETAPE_LAUNCH_BOUNDS(kThreads, sizeof(T) < 8 ? kResident : kResi
   }
 }
 
+/// As scan_tiles, for a single aligned line, where threads can load their own steps whole.
+template <class T>
+__global__ void RETAPE_LAUNCH_BOUNDS(kThreads, sizeof(T) < 8 ? kResident : kResident - 1)
+    scan_one_line(T* out, const T* in, Total<T>* totals, std::int64_t n, int part_tiles, bool reverse) {
+  struct alignas(16) Steps {
+    T at[kEach];
+  };
+  const std::int64_t tiles = ceil_div(n, kTile), begin = std::int64_t{blockIdx.x} * part_tiles;
+  const std::int64_t end = std::min(begin + part_tiles, tiles);
+  const auto place = [&](std::int64_t tile) {
+    const std::int64_t first = tile * kTile + threadIdx.x * kEach;
+    return reverse ? tiles * kTile - kEach - first : first;
+  };
+  const auto load = [&](std::int64_t tile) {
+    const std::int64_t first = place(tile), left = tile < end ? n - first : 0;
+    if (left >= kEach) return *reinterpret_cast<const Steps*>(in + first);
+    Steps steps{};
+#pragma unroll
+    for (int e = 0; e < kEach; ++e)
+      if (e < left) steps.at[e] = in[first + e];
+    return steps;
+  };
+  await_previous_kernel();
+  Steps next = load(begin);
+  Total<T> carried = 0;
+  if (out != nullptr) {
+#pragma unroll 4
+    for (unsigned part = threadIdx.x; part < blockIdx.x; part += kThreads) carried += totals[part];
+    carried = block_reduce(carried, Sum{}, Total<T>{0});
+  }
+#pragma unroll 1
+  for (std::int64_t tile = begin; tile < end; ++tile) {
+    Steps steps = next;
+    next = load(tile + 1);
+    Stepping<T> terms[kEach], sum = 0;
+#pragma unroll
+    for (int e = 0; e < kEach; ++e) sum += terms[e] = widen(reverse ? steps.at[kEach - 1 - e] : steps.at[e]);
+    Total<T> total = sum;
+    if (out != nullptr) {
+      __syncthreads();
+      sum = static_cast<Stepping<T>>(carried + sum_before(total, 1, kThreads));
+      T sums[kEach];
+#pragma unroll
+      for (int e = 0; e < kEach; ++e) sums[e] = narrow<T>(sum += terms[e]);
+#pragma unroll
+      for (int e = 0; e < kEach; ++e) steps.at[e] = reverse ? sums[kEach - 1 - e] : sums[e];
+      const std::int64_t first = place(tile), left = n - first;
+      if (left >= kEach) *reinterpret_cast<Steps*>(out + first) = steps;
+#pragma unroll
+      for (int e = 0; e < kEach; ++e)
+        if (left < kEach && e < left) out[first + e] = steps.at[e];
+    }
+    carried += total;
+  }
+  if (out != nullptr) return;
+  carried = block_reduce(carried, Sum{}, Total<T>{0});
+  if (threadIdx.x == 0) totals[blockIdx.x] = carried;
+}
+
 struct Lines {
   std::int64_t count, n, inner;
   Divisor by_inner;
@@ -255,8 +314,20 @@ void scan(T* out, const T* in, std::int64_t outer, std::int64_t n, std::int64_t 
     return launch(sum_short_lines<T>, one_thread_each(ceil_div(lines.count, kLinesEach)), out, in, lines);
   if (inner >= kLongRun && (n <= kShortLine || lines.count >= kManyLines))
     return launch(walk_lines<T>, one_thread_each(lines.count), out, nullptr, in, lines);
+  if (lines.count == 1 && n > 2 * kTile && is_aligned(in) && is_aligned(out)) {
+    const auto part_tiles =
+        static_cast<int>(ceil_div(n, std::int64_t{kTile} * kResident * properties().multiprocessors));
+    const LaunchConfig config{.grid = ceil_div(n, std::int64_t{kTile} * part_tiles), .block = kThreads, .early = true};
+    const Buffer totals(current_device(), config.grid.x * sizeof(Total<T>));
+    for (T* const to : {static_cast<T*>(nullptr), out})
+      launch(scan_one_line<T>, config, to, in, totals.data<Total<T>>(), n, part_tiles, reverse);
+    return;
+  }
   const int column_bits = bits_for(inner, bits_for(kMostColumns, 64));
-  const int step_bits = bits_for(std::max<std::int64_t>(n, kEach), bits_for(kTile, 64) - column_bits);
+  // Of many rows a warp takes one each, which wastes less at their ends.
+  const bool by_warp = inner == 1 && outer >= kResident * properties().multiprocessors * kThreads / 32 && n < 2 * kTile;
+  const int step_bits =
+      bits_for(std::max<std::int64_t>(n, kEach), bits_for(by_warp ? 32 * kEach : kTile, 64) - column_bits);
   Scan s{outer, n, inner, reverse, column_bits, step_bits};
   s.cut_lines_after(n);
   for (int e = 0; e < kEach; ++e) s.rounds[e] = s.place(e * kThreads);

@@ -64,6 +64,30 @@ __global__ void number_targets(std::int64_t* ids, const std::int64_t* index,
   }
 }
 
+/// Converts only the elements that the index names. The indexer's views are the index, `to` and `from`.
+__global__ void convert_targets(Elements to, Elements from, const std::int64_t* index,
+                                const RETAPE_GRID_CONSTANT Indexer<3> indexer, IndexedAxis axis,
+                                std::int64_t from_stride) {
+  await_previous_kernel();
+  for (std::int64_t i = grid_thread(); i < indexer.count(); i += grid_threads()) {
+    const auto offsets = indexer.offsets(i);
+    if (const std::int64_t chosen = index[offsets[0]]; axis.admits(chosen))
+      to.store_real(offsets[1] + chosen * axis.stride, from.load<float>(offsets[2] + chosen * from_stride));
+  }
+}
+
+void copy_targets(const View& to, const View& from, const View& index, int axis) {
+  const auto along_index = [&](View x) {
+    x.shape = index.shape;
+    x.strides[axis] = 0;
+    return x;
+  };
+  const View order{nullptr, i64, index.shape, contiguous_strides(index.shape)};
+  launch(convert_targets, one_thread_each(index.shape.numel()), elements(to), elements(from), index.as<std::int64_t>(),
+         Indexer(coalesce_in_order(order, index, along_index(to), along_index(from))),
+         {to.shape[axis], to.strides[axis], bad_index_flag("index")}, from.strides[axis]);
+}
+
 View contiguous(void* data, DType dtype, const Shape& shape) { return {data, dtype, shape, contiguous_strides(shape)}; }
 
 bool lie_alike(const View& a, const View& b) {
@@ -82,8 +106,11 @@ void scatter_atomically(const View& out, const View& source, const View& index, 
   };
   View positions = source;
   for (int other = 0; other < source.shape.rank(); ++other) positions.strides[other] = 0;
-  const Indexer groups(coalesce(in_groups(source, source.strides[axis]), in_groups(index, index.strides[axis]),
-                                in_groups(out, 0), in_groups(positions, 1)));
+  const View terms = in_groups(source, source.strides[axis]), indices = in_groups(index, index.strides[axis]);
+  // Threads follow the source's order in memory. A broadcast source has none, and might send them all to one target.
+  const bool repeats = std::ranges::count(source.strides, 0) > 0;
+  const View order = repeats ? contiguous(nullptr, source.dtype, terms.shape) : terms;
+  const Indexer groups(coalesce_in_order(order, terms, indices, in_groups(out, 0), in_groups(positions, 1)));
   auto kernel = out.dtype == i64 ? add_atomically<unsigned long long> : add_atomically<unsigned>;
   if (is_floating(out.dtype)) kernel = out.dtype == f64 ? add_atomically<double> : add_atomically<float>;
   launch(kernel, one_thread_each(groups.count()),
@@ -162,9 +189,10 @@ void GpuPrimitives::scatter_add(const View& out, const View& source, const View&
   if (View dense = contiguous(out.data, wide, out.shape); wide != out.dtype || !lie_alike(dense, out)) {
     const Buffer buffer(current_device(), out.shape.numel() * size_of(wide));
     dense.data = buffer.data();
-    copy(dense, out);
+    const bool is_sparse = wide == f32 && 8 * index.shape.numel() <= out.shape.numel();
+    is_sparse ? copy_targets(dense, out, index, axis) : copy(dense, out);
     scatter_add(dense, source, index, axis);
-    return copy(out, dense);
+    return is_sparse ? copy_targets(out, dense, index, axis) : copy(out, dense);
   }
   const bool ordered = modes().deterministic && is_floating(out.dtype) && index.shape[axis] > 1;
   (ordered ? scatter_in_order : scatter_unordered)(out, source, index, axis);
