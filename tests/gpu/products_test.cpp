@@ -57,6 +57,22 @@ TEST_CASE("a long sum into a small result takes its bias, and adds to an earlier
   }
 }
 
+TEST_CASE("the weight gradient of a layer with few outputs or inputs is exact, and adds up", "[gpu]") {
+  manual_seed(3);
+  for (const DType dtype : {f32, bf16}) {
+    for (const Shape& size : {Shape{3, 70}, Shape{13, 300}, Shape{67, 5}, Shape{1, 2}}) {
+      CAPTURE(dtype, size);
+      const auto sparse = [&](const Shape& shape) {
+        return (randint(-1, 2, shape) * (rand(shape) < 0.2).to(i64)).to(dtype);
+      };
+      const Tensor x = sparse({1031, size[1]}), dy = sparse({1031, size[0]});
+      const Tensor weight = zeros(size, {dtype, device()}).requires_grad_();
+      for (int pass = 0; pass < 2; ++pass) linear(x.to(device()), weight).backward(dy.to(device()));
+      CHECK(identical(weight.grad(), 2 * matmul(dy.transpose(0, 1), x)));
+    }
+  }
+}
+
 TEST_CASE("products of random sizes, layouts and dtypes are exact", "[gpu][large]") {
   std::mt19937_64 engine(1);
   manual_seed(1);

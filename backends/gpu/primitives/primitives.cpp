@@ -6,6 +6,7 @@
 namespace retape::detail::gpu {
 
 void GpuPrimitives::gemm(const GemmArgs& args) {
+  if (thin_gemm(args)) return;
   if constexpr (kNvidiaTiers) {
     if (tier() > Tier::portable && gemm_with_split_terms(args)) return;
     if (tier() == Tier::hopper && args.a.dtype == f32 && f32_gemm_on_tensor_cores(args)) return;

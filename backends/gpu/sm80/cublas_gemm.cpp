@@ -98,7 +98,8 @@ class Plan {
 
   void time_algorithms(const GemmArgs& args) {
     constexpr int kRounds = 3;
-    constexpr double kWorthChanging = 0.985;
+    // In f32 the timing only guards against a lock, so that results do not change from one run to the next for less.
+    const double worth_changing = args.a.dtype == f32 ? 0.4 : 0.985;
     timed_ = true;
     std::optional<Buffer> spare;  // the timed runs write here, so that c keeps its sum
     if (args.accumulate)
@@ -116,7 +117,7 @@ class Plan {
         seconds[i] = std::min(seconds[i], StreamEvent(stream).seconds_since(start));
       }
     }
-    seconds[0] *= kWorthChanging;
+    seconds[0] *= worth_changing;
     fastest_ = std::ranges::min_element(seconds) - seconds.begin();
   }
 
@@ -203,7 +204,11 @@ class Plan {
     // the library offers the same kernels with their tiles in a fixed order.
     const auto counts_tiles = [](const Algorithm& x) { return x.workspaceSize == sizeof(std::uint32_t); };
     const bool first_counts = !algorithms_.empty() && counts_tiles(algorithms_.front());
-    if (!first_counts && count == 1) return;
+    // A longer k in f32 may get the kernel with the lock too, so a choice with a workspace is timed against one
+    // without.
+    const bool may_lock =
+        problem.a.dtype == f32 && problem.c.batch == 1 && !algorithms_.empty() && algorithms_.front().workspaceSize > 0;
+    if (!first_counts && !may_lock && count == 1) return;
     const std::vector<Algorithm> plain = trusted(problem, count, 0);
     if (!plain.empty()) std::erase_if(algorithms_, counts_tiles);
     algorithms_.insert(first_counts ? algorithms_.begin() : algorithms_.end(), plain.begin(), plain.end());

@@ -1,8 +1,6 @@
 // A long sum into a small result gives a GPU few tiles to work on. cuBLASLt splits such a sum badly in f32, so this
 // does it: as a batch of short products, which are then added up.
 
-#include <optional>
-#include <retape/backends/gpu/backend.hpp>
 #include <retape/backends/gpu/gemm/gemm.hpp>
 #include <retape/backends/gpu/runtime.hpp>
 
@@ -36,15 +34,7 @@ bool gemm_with_split_terms(const GemmArgs& args) {
   cublas_gemm({pieces(args.a, 2, 0, whole, kTerms), pieces(args.b, 1, 0, whole, kTerms), partial(0, whole)});
   if (parts > whole)
     cublas_gemm({pieces(args.a, 2, whole, 1, k % kTerms), pieces(args.b, 1, whole, 1, k % kTerms), partial(whole, 1)});
-
-  View dense{args.c.data, args.c.dtype, args.c.shape, {m * n, n, 1}};
-  std::optional<Buffer> copy;
-  if (m > 1 && args.c.strides[1] != n) dense.data = copy.emplace(current_device(), m * n * size_of(dense.dtype)).data();
-  if (args.bias) primitives().copy(dense, {args.bias.data, args.bias.dtype, dense.shape, {0, 0, 1}});
-  else if (args.accumulate && copy) primitives().copy(dense, args.c);
-  primitives().reduce(ReduceOp::sum, {dense.data, dense.dtype, {1, m * n}, {m * n, 1}},
-                      {buffer.data(), f32, {1, parts, m * n}, {parts * m * n, m * n, 1}}, args.bias || args.accumulate);
-  if (copy) primitives().copy(args.c, dense);
+  add_partial_products(args, buffer.data<float>(), parts);
   return true;
 }
 
