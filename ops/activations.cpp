@@ -71,6 +71,11 @@ Tensor bias_gelu(const Tensor& x, const Tensor& bias, const GeluOptions& options
   if (detail::modes().naive) return naive::bias_gelu(x, bias, options);
   const detail::OpScope scope("bias_gelu");
   check_bias_gelu(x, bias);
+  // The GPU's kernel is for many rows of whole packs.
+  constexpr std::int64_t kFewRows = 16, kPack = 8;
+  const bool is_odd = x.numel() <= kFewRows * x.size(-1) || x.size(-1) % kPack != 0;
+  if (is_odd && x.device().is_gpu() && detail::fuses_reductions(x.device()))
+    return gelu(detail::widened(x) + detail::widened(bias), options).to(x.dtype()).contiguous();
   const Tensor y = empty(x.shape(), x.options()), dense_bias = detail::raw_contiguous(bias);
   if (y.numel() > 0) detail::row_kernels(y).bias_gelu(Rows(y), Rows(x), detail::view(dense_bias), options.tanh);
 

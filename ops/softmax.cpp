@@ -19,11 +19,14 @@ Tensor composed_backward(const Tensor& upstream, const Tensor& output, bool log,
   return dx.to(output.dtype());
 }
 
-/// Working along the later axes beats transposing a short axis into rows of less than a vector or two.
-bool has_short_outer_axis(const Tensor& x, int axis) {
-  constexpr std::int64_t kShort = 64, kFullVectors = 16;
-  return x.is_contiguous() && x.size(axis) < kShort && x.numel() > 0 &&
-         x.shape().product(axis + 1, x.rank()) >= kFullVectors;
+/// Whether working along the later axes beats transposing. On the CPU it does only if that would give rows of less than
+/// a vector or two.
+bool suits_columns(const Tensor& x, int axis) {
+  constexpr std::int64_t kShort = 64, kFullVectors = 16, kFullSectors = 8, kFullBlock = 1024;
+  const std::int64_t inner = x.shape().product(axis + 1, x.rank());
+  if (!x.is_contiguous() || x.numel() == 0 || inner == 1) return false;
+  if (x.device().is_gpu()) return inner >= kFullSectors || x.size(axis) * inner >= kFullBlock;
+  return x.size(axis) < kShort && inner >= kFullVectors;
 }
 
 /// On a GPU: the softmax of `in`, or with dy, the gradient for the result `in`.
@@ -53,7 +56,7 @@ Tensor softmax_across_rows(const Tensor& x, int axis, bool log) {
 Tensor fused_softmax(const Tensor& x, int axis, bool log) {
   detail::check_rows("input", x);
   axis = detail::checked_axis(axis, x.shape());
-  if (has_short_outer_axis(x, axis)) return softmax_across_rows(x, axis, log);
+  if (suits_columns(x, axis)) return softmax_across_rows(x, axis, log);
   if (axis != x.rank() - 1) return fused_softmax(x.transpose(axis, -1), -1, log).transpose(axis, -1);
 
   const Tensor y = empty(x.shape(), x.options());

@@ -61,7 +61,7 @@ class RowKernels {
 
   virtual void softmax(const View& y, const View& x, bool log) = 0;
   virtual void softmax_backward(const View& dx, const View& dy, const View& y, bool log) = 0;
-  /// Along the short middle axis of contiguous [outer, n, inner]. Forward maps x to y, and backward y and dy to dx.
+  /// Along the middle axis of contiguous [outer, n, inner]. Forward maps x to y, and backward y and dy to dx.
   /// Only a GPU has it.
   virtual void softmax_of_columns(const View& /*out*/, const View& /*in*/, const View& /*dy*/, bool /*log*/) {}
 

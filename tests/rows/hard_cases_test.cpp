@@ -194,8 +194,9 @@ TEST_CASE("softmax over a short outer axis treats extreme values as rows do", "[
   CHECK(close(comparable(log_softmax(columns, 0).transpose(0, 1)), comparable(log_softmax(x))));
 }
 
-TEST_CASE("softmax over a short outer axis is right in both passes, with and without packs", "[device]") {
-  for (const Shape& shape : {Shape{3, 21, 50}, Shape{2, 5, 65536}}) {
+TEST_CASE("softmax over an outer axis is right in both passes, however threads share its columns", "[device]") {
+  for (const Shape& shape : {Shape{3, 21, 50}, Shape{2, 5, 131072}, Shape{2, 300, 9}, Shape{1, 20011, 3},
+                             Shape{5, 701, 3}, Shape{1, 16411, 64}}) {
     for (const DType dtype : {f32, bf16}) {
       const Tensor x = randn(shape, {dtype, device()}).requires_grad_(), dy = randn_like(x);
       const Tensor y = dtype == f32 ? softmax(x, 1) : log_softmax(x, 1);

@@ -82,10 +82,16 @@ void GpuRowKernels::swiglu(const View& y, const View& gate, const View& up) { sw
 
 void GpuRowKernels::swiglu_backward(const View& dgate, const View& dup, const View& dy, const View& gate,
                                     const View& up) {
-  dispatch_float(gate.dtype, [&](auto zero) {
-    using T = decltype(zero);
-    launch_rows(SwiGlu<T>{{{Matrix<T>(gate), Matrix<T>(up), Matrix<T>(dy)}, Matrix<T>(dgate)}, Matrix<T>(dup)},
-                gate.shape);
+  // Rows without gaps are one long row, which is made of whole packs whatever their width.
+  const auto is_dense = [](const View& x) { return !x || x.strides[0] == x.shape[1]; };
+  const bool joins = gate.shape[1] % 8 != 0 && gate.shape.numel() < 1 << 30 &&
+                     std::ranges::all_of(std::array{dgate, dup, dy, gate, up}, is_dense);
+  dispatch_float(gate.dtype, [&]<class T>(T) {
+    const auto rows = [&](const View& x) {
+      return Matrix<T>(joins && x ? View{x.data, x.dtype, {1, x.shape.numel()}, {0, 1}} : x);
+    };
+    launch_rows(SwiGlu<T>{{{rows(gate), rows(up), rows(dy)}, rows(dgate)}, rows(dup)},
+                joins ? Shape{1, gate.shape.numel()} : gate.shape);
   });
 }
 

@@ -1,34 +1,33 @@
+#include <functional>
 #include <retape/backends/gpu/backend.hpp>
 #include <retape/backends/gpu/rows/kernels.hpp>
 #include <retape/backends/gpu/rows/narrow_softmax.hpp>
-#include <retape/core/interfaces/primitives.hpp>
+#include <retape/backends/gpu/rows/short_cross_entropy.hpp>
 
 namespace retape::detail::gpu {
 namespace {
 
-__global__ void mean_factor_kernel(float* factor, const std::int64_t* targets, std::int64_t rows,
-                                   std::int64_t ignore_index) {
+constexpr int kCountingBlock = 1024;
+
+/// Writes one over the sum of the terms, or 0 for no sum. Several blocks write their own sums instead.
+template <class Term>
+__global__ void __launch_bounds__(kCountingBlock)
+    mean_factor_kernel(float* factor, std::int64_t* sums, const std::int64_t* values, std::int64_t count, Term term) {
   await_previous_kernel();
-  std::int64_t counted = 0;
-#pragma unroll 8
-  for (std::int64_t row = threadIdx.x; row < rows; row += blockDim.x) counted += targets[row] != ignore_index ? 1 : 0;
-  counted = block_reduce(counted, Sum{}, std::int64_t{0});
-  if (threadIdx.x == 0) *factor = counted > 0 ? 1 / static_cast<float>(counted) : 0;
+  std::int64_t sum = 0;
+#pragma unroll 4
+  for (std::int64_t i = grid_thread(); i < count; i += grid_threads()) sum += term(values[i]);
+  sum = block_reduce(sum, Sum{}, std::int64_t{0});
+  if (threadIdx.x != 0) return;
+  if (gridDim.x > 1) sums[blockIdx.x] = sum;
+  else *factor = sum > 0 ? 1 / static_cast<float>(sum) : 0;
 }
 
-/// The same on the whole device, for more targets than one block can count quickly.
-void mean_factor_of_many(const View& factor, const View& target, std::int64_t ignore_index) {
-  const std::int64_t rows = target.shape[0];
-  const Buffer flags(current_device(), rows), ones(current_device(), rows * sizeof(float));
-  const Buffer total(current_device(), sizeof(float));
-  const View counts{flags.data(), boolean, {rows}, {1}};
-  const View count{total.data(), f32, {1, 1}, {1, 1}}, result{factor.data, f32, {1, 1}, {1, 1}};
-  primitives().compare(CompareOp::ne, counts, target, {.number = ignore_index});
-  primitives().copy({ones.data(), f32, {rows}, {1}}, counts);
-  primitives().reduce(ReduceOp::sum, count, {ones.data(), f32, {1, rows, 1}, {rows, 1, 1}}, false);
-  primitives().binary(BinaryOp::div, result, {.number = 1.0}, {count});
-  primitives().binary(BinaryOp::min, result, {result}, {count});  // 0 instead of infinity, if no target counts
-}
+struct IsCounted {
+  std::int64_t ignore_index;
+
+  constexpr std::int64_t operator()(std::int64_t target) const { return target != ignore_index ? 1 : 0; }
+};
 
 }  // namespace
 
@@ -53,9 +52,17 @@ void GpuRowKernels::softmax_backward(const View& dx, const View& dy, const View&
 
 void GpuRowKernels::mean_factor(const View& factor, const View& target, std::int64_t ignore_index) {
   if (factor.dtype != f32) unsupported_dtype(factor.dtype);
-  if (target.shape[0] > 1 << 15) return mean_factor_of_many(factor, target, ignore_index);
-  launch(mean_factor_kernel, {.block = 1024, .early = true}, factor.as<float>(), target.as<std::int64_t>(),
-         target.shape[0], ignore_index);
+  constexpr std::int64_t kMostForOneBlock = 8 * kCountingBlock;
+  const std::int64_t rows = target.shape[0];
+  const std::int64_t blocks = rows <= kMostForOneBlock ? 1
+                                                       : std::min<std::int64_t>(ceil_div(rows, 4 * kCountingBlock),
+                                                                                2 * properties().multiprocessors);
+  const Buffer sums(current_device(), blocks > 1 ? blocks * sizeof(std::int64_t) : 0);
+  launch(mean_factor_kernel<IsCounted>, {.grid = blocks, .block = kCountingBlock, .early = true}, factor.as<float>(),
+         sums.data<std::int64_t>(), target.as<std::int64_t>(), rows, {ignore_index});
+  if (blocks > 1)
+    launch(mean_factor_kernel<std::identity>, {.early = true}, factor.as<float>(), nullptr, sums.data<std::int64_t>(),
+           blocks, {});
 }
 
 void GpuRowKernels::cross_entropy(const CrossEntropyArgs& args) {
@@ -73,7 +80,7 @@ void GpuRowKernels::cross_entropy(const CrossEntropyArgs& args) {
     kernel.upstream_stride = args.upstream.strides[0];
     kernel.presumed_unit = args.presumed_unit;
     kernel.bad_target = bad_index_flag("target");
-    launch_rows(kernel, args.logits.shape);
+    if (!launch_short_cross_entropy(kernel, args.logits.shape[0])) launch_rows(kernel, args.logits.shape);
   });
 }
 

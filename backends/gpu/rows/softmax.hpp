@@ -108,6 +108,16 @@ struct CrossEntropy : RowKernel<T, 16, 1, Logits> {
   /// enough work to repay starting a team for each row.
   int turns() const { return presumed_unit ? kEveryRow : this->out.data != nullptr ? 1 : 2; }
 
+  constexpr bool counts(std::int64_t target) const { return target != ignore_index && target >= 0 && target < classes; }
+  /// `log_p` is the target's log-probability, and `log_sum` the logarithm of the row's sum of exponentials.
+  __device__ __forceinline__ float value(float log_p, const Logits& row, float log_sum) const {
+    const float smoothed = smoothing * (row.exponentials.maximum - row.sum / static_cast<float>(classes) + log_sum);
+    return smoothed - (1 - smoothing) * log_p;
+  }
+  __device__ __forceinline__ float target_gradient(float log_p) const {
+    return expf(log_p) - 1 + (smoothing - smoothing_each);
+  }
+
   template <class Team>
   __device__ __forceinline__ void operator()(Team& team) const {
     if (presumed_unit && *upstream == 1) return;
@@ -116,7 +126,7 @@ struct CrossEntropy : RowKernel<T, 16, 1, Logits> {
     for (std::int64_t following = team.following(targets); team.next(); team.refill()) {
       const std::int64_t target = following;
       following = team.following(targets);
-      const bool counts = target != ignore_index && target >= 0 && target < classes;
+      const bool counts = this->counts(target);
       if (!counts && team.leads()) {
         if (target != ignore_index) bad_target.report(target, classes);
         if (losses != nullptr) losses[team.row()] = 0;
@@ -155,10 +165,8 @@ struct CrossEntropy : RowKernel<T, 16, 1, Logits> {
       if (owned < 0) continue;
       const float log_sum = logf(all.sum), log_p = chosen - all.maximum - log_sum;
       // This same thread wrote the target's element above, so overwriting that element needs no barrier.
-      if (this->out.data != nullptr)
-        team.element(this->out, owned) = from_float<T>((expf(log_p) - 1 + (smoothing - smoothing_each)) * scale);
-      const float smoothed = smoothing * (all.maximum - row.sum / static_cast<float>(classes) + log_sum);
-      if (losses != nullptr) losses[team.row()] = (smoothed - (1 - smoothing) * log_p) * weight;
+      if (this->out.data != nullptr) team.element(this->out, owned) = from_float<T>(target_gradient(log_p) * scale);
+      if (losses != nullptr) losses[team.row()] = value(log_p, row, log_sum) * weight;
     }
   }
 };
