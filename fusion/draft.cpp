@@ -278,12 +278,29 @@ void Draft::sum_columns(const Place& indices) {
 
   // The kernel sums over the run of reduced axes just before the width. Other reduced axes stay in the partial sums.
   const Shape strides = map->apply(recipe.result).strides;
+  const auto run_before = [&](int end) {
+    while (end > 0 && strides[end - 1] == 0) --end;
+    return end;
+  };
   int end = width_begin;
-  if (end < 0)
-    for (end = repeats_from(strides); end > 0 && strides[end - 1] != 0;) --end;
-  int begin = end;
-  while (begin > 0 && strides[begin - 1] == 0) --begin;
-  if (begin == end || (has_row_reduction_ && sizes.product(end, sizes.rank()) > kWidestSummedRow)) {
+  if (end < 0) {
+    // That is the innermost run, unless it is short and an outer one is longer.
+    constexpr std::int64_t kShortRun = 256;
+    std::int64_t longest = 0;
+    end = 0;
+    for (int axis = repeats_from(strides); axis > 0 && longest < kShortRun; --axis) {
+      const std::int64_t length = strides[axis - 1] == 0 ? sizes.product(run_before(axis), axis) : 0;
+      if (length > longest) end = axis;
+      longest = std::max(longest, length);
+    }
+  }
+  const int begin = run_before(end);
+  // The second stage takes one team for each result, so it must not be left with many terms.
+  constexpr std::int64_t kMostLateTerms = 32;
+  std::int64_t late_terms = 1;
+  for (int axis = end; axis < sizes.rank(); ++axis) late_terms *= strides[axis] == 0 ? sizes[axis] : 1;
+  const bool suits_row = sizes.product(end, sizes.rank()) <= kWidestSummedRow && late_terms <= kMostLateTerms;
+  if (begin == end || (has_row_reduction_ && !suits_row)) {
     const auto row = std::ranges::find_if(visits, [](const Visit& visit) {
       return visit.place.storage->recipe && visit.place.storage->recipe->is(Operation::Kind::reduce);
     });

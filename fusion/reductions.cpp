@@ -1,5 +1,6 @@
 // Brings any reduction into the two forms that kernels have: along the last axes, or column sums.
 
+#include <algorithm>
 #include <numeric>
 #include <retape/core/modes.hpp>
 #include <retape/fusion/draft.hpp>
@@ -30,6 +31,14 @@ bool is_long(std::int64_t width, std::int64_t rows) {
   return width > kLongestRow || (width > kLongestRow / 4 && rows < kFewRows);
 }
 
+/// Whether the reduction is down the columns of matrices that are too small to keep a block of column sums busy.
+bool is_many_small_matrices(const Recipe& recipe) {
+  constexpr std::int64_t kSmallMatrix = 4096;
+  const Shape& strides = recipe.result.strides;
+  const auto first = static_cast<int>(std::ranges::find(strides, 0) - strides.begin());
+  return recipe.shape.product(0, first) >= kFewRows && recipe.shape.product(first, strides.rank()) <= kSmallMatrix;
+}
+
 Shape leading(const Shape& values, int count) { return Shape(std::span(values.begin(), count)); }
 
 struct Reduction {
@@ -51,7 +60,9 @@ struct Reduction {
     if (is_long(width, x.numel() / width) && shape.rank() < kMaxRank) {
       if (const std::int64_t piece = piece_of(shape[-1]); piece > 1) return in_two_steps(*recipe, x, piece, count);
     }
-    if (width > kLongestRow) return {};
+    // One block for each row would leave most of a GPU idle, where the eager kernel cuts rows of any length.
+    const bool starves = x.device().is_gpu() && is_long(width, x.numel() / width) && x.numel() / width < kFewRows / 8;
+    if (width > kLongestRow || starves) return {};
     const bool gathers_runs =
         x.device().is_gpu() && recipe->result.strides[0] != 0 && holds_row_of_runs(terms, width, x.numel());
     const bool has_column_form = combine == BinaryOp::add && is_floating(dtype);
@@ -65,8 +76,9 @@ struct Reduction {
     recipe->adds_partial_sums = x.device().is_gpu() && has_column_form && width == 1 && source != nullptr &&
                                 source->is(Operation::Kind::reduce) && terms <= kMostFinalTerms &&
                                 x.numel() <= kMostFinalElements;
+    const bool has_small_columns = terms <= kFewTerms || (width == 1 && is_many_small_matrices(*recipe));
     recipe->along_rows =
-        width == terms || recipe->adds_partial_sums || gathers_runs || (terms <= kFewTerms && x.device().is_gpu());
+        width == terms || recipe->adds_partial_sums || gathers_runs || (has_small_columns && x.device().is_gpu());
     if (!recipe->along_rows && !has_column_form) return {};
     if (recipe->along_rows) move_reduced_axes_last(*recipe);
     Tensor result = new_tensor({count}, {1}, {dtype, x.device()}, recipe);

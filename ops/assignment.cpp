@@ -1,5 +1,6 @@
 #include <retape/autograd/leaf.hpp>
 #include <retape/core/capture_state.hpp>
+#include <retape/core/deferral.hpp>
 #include <retape/core/memory_order.hpp>
 #include <retape/ops/assignment.hpp>
 #include <retape/ops/support.hpp>
@@ -23,6 +24,16 @@ bool predates_capture(const Tensor& x) {
   return capture != nullptr && !storage.is_pending() && storage.pool() != capture->pool.get();
 }
 
+/// Whether x is still a recipe that no other tensor sees. It can then become the result, and go on fusing.
+bool can_take_storage_of(const Tensor& x, const Tensor& result) {
+  if (!is_pending(x)) return false;
+  const auto lock = lock_fusion();
+  const std::shared_ptr<Storage>& storage = x.state().storage;
+  return is_only_a_recipe(x) && storage.use_count() - storage->references_from_recipes == 1 && x.is_contiguous() &&
+         x.state().offset == 0 && result.strides() == x.strides() && result.state().offset == 0 &&
+         result.state().storage.use_count() == 1;
+}
+
 const Tensor& assign(std::string_view name, Arithmetic op, const Tensor& x, const TensorOrNumber& y, bool temporary) {
   const OpScope scope(name);
   const Tensor other = y.tensor() != nullptr ? *y.tensor() : Tensor{};
@@ -35,7 +46,8 @@ const Tensor& assign(std::string_view name, Arithmetic op, const Tensor& x, cons
   };
   if (!needs_grad(x) && !needs_grad(other)) {
     const Tensor result = combined(x, y);
-    x.copy_(result);
+    if (can_take_storage_of(x, result)) x.state().storage = result.state().storage;
+    else x.copy_(result);
     // x inherits the result's Cut mark, so that backward warns about a penalty summed from gradients without a history.
     if (!x.state().autograd) x.state().autograd = result.state().autograd;
     return x;

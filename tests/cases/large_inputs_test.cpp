@@ -92,6 +92,40 @@ TEST_CASE("narrow rows are broadcast and summed at any count", "[device]") {
              {"long lines", {uniform({3, 70001}, 0, 1)}, OP(Tensors{sum(x[0], 1), mean(x[0].slice(1, 0, 100), 1)})}});
 }
 
+TEST_CASE("short rows that are no whole packs are normalised in many blocks", "[device]") {
+  const auto normed = OP(Tensors{layer_norm(x[0], x[1], x[1]), rms_norm(x[0] + 1, x[1])});
+  // A thread takes several packs only where the rows are many.
+  const std::int64_t rows = device().is_gpu() ? 40013 : 101;
+  check_all({{"odd", {normal({rows, 13}), normal({13})}, normed},
+             {"odd", {normal({rows, 29}), normal({29})}, normed},
+             {"even", {normal({2 * rows, 14}), normal({14})}, normed},
+             {"even", {normal({2 * rows, 14}), normal({14})}, normed}});
+}
+
+TEST_CASE("one long line is summed in either direction, and broadcast terms are scattered", "[device]") {
+  const auto added = OP(index_put(x[0], {x[1]}, x[2], {.accumulate = true}));
+  check_all({{"line", {uniform({70003}, 0, 1)}, OP(cumsum(x[0], 0))},
+             {"line", {uniform({4099}, 0, 1)}, OP(cumsum(x[0], 0))},
+             {"broadcast", {normal({3, 301}), indices({50}, 3), normal({301})}, added}});
+}
+
+TEST_CASE("the median of long rows is the one that sorting finds, also among ties", "[device]") {
+  for (const DType dtype : {f32, bf16, i32}) {
+    for (const std::int64_t n : {64, 256, 1001, 9000}) {
+      CAPTURE(dtype, n);
+      const Tensor noise = randn({3, n}, {.device = device()});
+      const Tensor x = (noise * make({100, 2, 0}, {3, 1})).to(dtype);
+      CHECK(identical(median(x, 1).indices, argsort(x).select(1, (n - 1) / 2)));
+    }
+  }
+}
+
+TEST_CASE("a few terms are added to a large 16-bit tensor, and odd widths are gated", "[device]") {
+  const auto added = OP(index_add(x[0], 1, x[1], x[2]));
+  const std::vector inputs{normal({2, 50, 33}), indices({4}, 3), normal({2, 4, 33})};
+  check_all({{"swiglu", {normal({301, 19}), normal({301, 19})}, OP(swiglu(x[0], x[1]))}, {"few terms", inputs, added}});
+}
+
 TEST_CASE("cat and unbind take hundreds of small parts", "[device]") {
   const auto reversed = [](const Tensors& x) {
     Tensors parts = unbind(x[0], 1);

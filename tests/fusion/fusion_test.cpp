@@ -3,6 +3,7 @@
 #include <future>
 #include <retape/core/allocator.hpp>
 #include <retape/core/context.hpp>
+#include <retape/core/raw.hpp>
 #include <retape/retape.hpp>
 #include <set>
 #include <sstream>
@@ -122,6 +123,22 @@ TEST_CASE("a write in place waits for those that read the old values", "[device]
   CHECK(close(s, {11, 12}, 0));
 }
 
+TEST_CASE("compound assignments to a pending value go on fusing, unless a view sees them", "[device]") {
+  const Tensor x = make({1, 2}, {2});
+  const Fuse fuse;
+  const Tensor y = x * 2, before = y + 1;
+  const std::vector handles{y};
+  y += x;
+  y *= y;
+  CHECK(detail::is_pending(y));
+  CHECK(close(handles[0], {9, 36}));
+  CHECK(close(before, {3, 5}));
+
+  const Tensor z = x * 2, first = z.slice(0, 0, 1);
+  z += x;
+  CHECK(close(first, {3}));
+}
+
 TEST_CASE("memory that a user can write is read at once") {
   const Fuse fuse;
   const Tensor x = ones({4});
@@ -213,9 +230,10 @@ TEST_CASE("rows that lie far apart are found", "[device][large]") {
 
 TEST_CASE("reductions of any form agree with eager", "[device]") {
   const std::vector<std::pair<Shape, Shape>> forms{
-      {{3, 20000}, {1}},  {{70001}, {0}},          {{2, 70000}, {1}},       {{300, 24}, {0}},
-      {{4, 40, 16}, {1}}, {{6, 5, 7}, {0, 2}},     {{3, 520}, {0}},         {{130, 1030}, {0}},
-      {{2, 16411}, {1}},  {{5, 9, 33}, {0, 1, 2}}, {{3, 49, 5, 4}, {1, 3}}, {{2, 70, 3, 9}, {1, 3}}};
+      {{3, 20000}, {1}},        {{70001}, {0}},          {{2, 70000}, {1}},       {{300, 24}, {0}},
+      {{4, 40, 16}, {1}},       {{6, 5, 7}, {0, 2}},     {{3, 520}, {0}},         {{130, 1030}, {0}},
+      {{2, 16411}, {1}},        {{5, 9, 33}, {0, 1, 2}}, {{3, 49, 5, 4}, {1, 3}}, {{2, 70, 3, 9}, {1, 3}},
+      {{300, 3, 4, 5}, {0, 2}}, {{300, 42, 5}, {1}}};
   for (const auto& [shape, list] : forms) {
     INFO(shape << " over " << list);
     Axes axes;

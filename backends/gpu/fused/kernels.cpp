@@ -81,10 +81,12 @@ class GpuFusedKernels final : public FusedKernels {
   std::int64_t parts(const Program& program) override { return parts(program, tiling(program)); }
 
   void run(const Program& program) override {
-    // A long vector is worth a second launch for the few elements that fill no pack.
-    constexpr std::int64_t kLong = 1 << 16, kPack = 8;
+    // A long vector is worth a second launch for the few elements that fill no pack, and sooner in narrow dtypes.
+    constexpr std::int64_t kPack = 8;
+    const auto is_narrow = [](const Access& x) { return size_of(x.dtype) < 4; };
+    const std::int64_t shortest = std::ranges::any_of(program.accesses, is_narrow) ? 1 << 19 : 1 << 20;
     const std::int64_t count = program.sizes[0], odd = count % kPack;
-    if (program.sizes.rank() > 1 || program.count(Kind::reduce_row) > 0 || count < kLong || odd == 0)
+    if (program.sizes.rank() > 1 || program.count(Kind::reduce_row) > 0 || count < shortest || odd == 0)
       return launch(program);
     launch(part_of(program, 0, count - odd));
     launch(part_of(program, count - odd, odd));

@@ -128,6 +128,7 @@ class Writer {
   bool is_output(int i) const {
     return code_[i].kind == Kind::store || code_[i].kind == Kind::sum_columns || code_[i].kind == Kind::reduce_row;
   }
+  bool is_staged(int i) const { return code_[i].kind == Kind::store && tiling_.staged[code_[i].access]; }
   bool gathers_packs(int i) const {
     return code_[i].kind == Kind::gather && levels_[i] == Level::element &&
            levels_[code_[i].inputs[0]] != Level::element;
@@ -218,7 +219,15 @@ class Writer {
     } else {
       line("const Index row = part * kTeams + team;");
       if (tiling_.leaves_early) line("if (row >= rows) return;");
+      const Indices staged = those([&](int i) { return is_staged(i); });
+      for (const int i : staged)
+        line("__shared__ StagedRows<{}, kTeams * kTeam * kPacks * kPack> staged{};", element_type(code_[i].dtype), i);
       write_row();
+      if (!staged.empty()) {
+        line("__syncthreads();");
+        line("const Index first = part * kTeams, count = (rows - first < kTeams ? rows - first : kTeams) * width;");
+      }
+      for (const int i : staged) line("staged{0}.flush(p{0} + first * width, int(count));", i);
     }
     if (tiling_.loops_over_blocks) close();
   }
@@ -267,7 +276,10 @@ class Writer {
       open_unrolled("for (int k = 0; k < kPacks; ++k)");
       line("const Index column = first_column + (k * kTeam + lane) * kPack;");
     }
-    line("const bool inside = {};", tiling_.fills_width || tiling_.loops_over_row ? "true" : "column < width");
+    // Of a whole row only the last packs can lie outside, and the others' addresses then differ by constants.
+    const std::string_view test =
+        program_.count(Kind::reduce_row) > 0 ? "k + 1 < kPacks || column < width" : "column < width";
+    line("const bool inside = {};", tiling_.fills_width || tiling_.loops_over_row ? "true" : test);
     line("a.unravel<{}, {}>(inside ? column : 0, at);", program_.width_begin, rank_);
   }
 
@@ -375,9 +387,12 @@ class Writer {
       else if (levels_[i] == Level::element) define(i);
     }
     close();
-    for (const int i : needed)
-      if (code_[i].kind == Kind::store)
-        line("if (counts) {0}::store(p{1} + ({2}), {3}, y{1});", pack_type(i), i, offset(i), inner_stride(i));
+    for (const int i : needed) {
+      if (code_[i].kind != Kind::store) continue;
+      const std::string place = is_staged(i) ? fmt::format("staged{}.elements + (team * width + column)", i)
+                                             : fmt::format("p{} + ({})", i, offset(i));
+      line("if (counts) {}::store({}, {}, y{});", pack_type(i), place, inner_stride(i), i);
+    }
     close();
   }
 

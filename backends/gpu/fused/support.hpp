@@ -72,6 +72,24 @@ struct Packed {
   }
 };
 
+/// A block's rows of one result, in shared memory.
+template <class T, int N>
+struct alignas(16) StagedRows {
+  T elements[N];
+
+  /// `to` is aligned.
+  __device__ __forceinline__ void flush(T* to, int count) const {
+    constexpr int kSize = 16 / sizeof(T);
+    struct alignas(16) Words {
+      std::uint32_t at[4];
+    };
+    const int thread = static_cast<int>(threadIdx.x), packs = count / kSize;
+    for (int pack = thread; pack < packs; pack += static_cast<int>(blockDim.x))
+      reinterpret_cast<Words*>(to)[pack] = reinterpret_cast<const Words*>(elements)[pack];
+    if (thread < count % kSize) to[packs * kSize + thread] = elements[packs * kSize + thread];
+  }
+};
+
 struct GatheredAxis {
   std::int64_t size, stride;
   BadIndexFlag flag;

@@ -88,6 +88,27 @@ int team_of(std::int64_t threads, int warp_size) {
                                               : std::bit_ceil(static_cast<std::uint64_t>(threads)));
 }
 
+/// A few lanes that store narrow packs write each sector of memory in several pieces, and each piece costs as much as
+/// the whole. Where a block's rows are contiguous, it can store them in whole packs instead.
+std::vector<bool> staged_stores(const Program& program, const Tiling& tiling) {
+  constexpr int kSector = 32, kMostBytes = 32 << 10;
+  std::vector<bool> staged(program.accesses.size());
+  if (program.sizes.rank() != 2 || program.rows_begin != 0 || program.width_begin != 1 || tiling.packs == 1 ||
+      program.count(Kind::sum_columns) > 0 || tiling.loops_over_blocks || tiling.teams % 16 != 0 || tiling.leaves_early)
+    return staged;
+  int bytes = 0;
+  for (const Instruction& x : program.code) {
+    if (x.kind != Kind::store) continue;
+    const Access& access = program.accesses[x.access];
+    const int team_bytes = tiling.team * tiling.pack * bytes_of(access);
+    if (team_bytes >= kSector || access.strides != contiguous_strides(program.sizes) || !is_aligned(access.data))
+      continue;
+    bytes += team_bytes * tiling.packs * tiling.teams;
+    staged[x.access] = bytes <= kMostBytes;
+  }
+  return staged;
+}
+
 }  // namespace
 
 Tiling tiling_for(const Program& program, int warp_size, int multiprocessors) {
@@ -146,6 +167,7 @@ Tiling tiling_for(const Program& program, int warp_size, int multiprocessors) {
                        program.accesses.size() <= 64;
   tiling.fills_width = program.width_begin > 0 && row_packs % (tiling.team * tiling.packs) == 0;
   tiling.leaves_early = tiling.team == warp_size && !tiling.loops_over_blocks && !tiling.loads_early;
+  tiling.staged = staged_stores(program, tiling);
   return tiling;
 }
 
@@ -159,7 +181,7 @@ std::string signature(const Program& program, const Tiling& tiling) {
     add(x.kind, x.dtype, x.operation.kind, x.operation.unary, x.operation.binary, x.operation.compare);
     for (const int input : x.inputs) add(input, input >> 8);
     if (x.access < 0) continue;
-    add(tiling.packed[x.access]);
+    add(tiling.packed[x.access], tiling.staged[x.access]);
     for (const std::int64_t stride : program.accesses[x.access].strides) add(stride == 0);
   }
   return key;

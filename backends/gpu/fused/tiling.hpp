@@ -24,6 +24,7 @@ struct Tiling {
   bool loads_early = false;        // settled arrays are loaded before await_previous_kernel()
   bool has_wide_index = false;
   std::vector<bool> packed{};  // for each access: whether its packs are contiguous and aligned
+  std::vector<bool> staged{};  // and whether the block collects its rows in shared memory, to store them together
   std::int64_t tiles = 1;      // across the width
 
   int threads() const { return team * teams; }
