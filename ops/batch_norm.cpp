@@ -137,9 +137,12 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   const Tensor mean = for_kernel(running_mean), var = for_kernel(running_var);
   const Tensor dense_weight = raw_contiguous(weight), dense_bias = raw_contiguous(bias);
   const Order order{is_channels_last(x)};
-  const Tensor dense_x = order.dense(x), statistics = empty({x.size(1), 2}, {f64, x.device()});
-  // The kernel's multiply-add rounds once and mapped() rounds twice, so Deterministic keeps to the kernel.
-  const bool fused = fuses_reductions(x.device()) && x.numel() > 0;
+  const bool is_recorded = needs_grad(x) || needs_grad(weight) || needs_grad(bias);
+  const Tensor dense_x = order.dense(x), statistics = is_recorded ? empty({x.size(1), 2}, {f64, x.device()}) : Tensor{};
+  // The kernel's multiply-add rounds once and mapped() rounds twice, so Deterministic keeps to the kernel. So do
+  // channels of a few values, whose maps would be nearly as large as x.
+  constexpr std::int64_t kFewValues = 16;
+  const bool fused = fuses_reductions(x.device()) && x.numel() > kFewValues * x.size(1);
   const Tensor maps = fused ? empty({4, x.size(1)}, accumulator_options(x)) : Tensor{};
   Tensor out = fused ? Tensor{} : order.empty_like(x);
   const bool updates = options.training && mean.defined();

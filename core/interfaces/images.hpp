@@ -90,7 +90,7 @@ struct BatchNormArgs {
   View running_mean{}, running_var{};  // [channels], in training in the accumulator dtype; optional
   GradientSink dweight{}, dbias{};     // like the weight and the bias; optional
   View maps{};                         // optional: [4, channels], the members of each ChannelMap
-  double* statistics = nullptr;        // [channels, 2]: mean and 1 / deviation, from forward
+  double* statistics = nullptr;        // [channels, 2]: mean and 1 / deviation, from forward; optional there
   bool training = false;               // normalise by the batch, and update the running statistics
   double momentum = 0, eps = 0;
 
@@ -115,26 +115,31 @@ struct BatchNormArgs {
   template <class A>
   RETAPE_HOST_DEVICE ChannelMap<A> map(std::int64_t channel, double pivot, ChannelSums sums, bool publish) const {
     const auto count = static_cast<double>(x.shape[0] * x.shape[2]);
+    // All loads come before the first store, so that they are in flight together.
+    const double scale = weight ? read(weight, channel) : 1, shift = bias ? read(bias, channel) : 0;
+    const double old_mean = running_mean ? read(running_mean, channel) : 0;
+    const double old_variance = running_var ? read(running_var, channel) : 0;
     double mean = pivot, rstd = 0;
     if (dy) {
       rstd = statistics[2 * channel + 1];
-      if (publish) deliver(dweight, channel, sums.weighted * rstd);
-      if (publish) deliver(dbias, channel, sums.plain);
+      const double weight_gradient = so_far(dweight, channel) + sums.weighted * rstd;
+      const double bias_gradient = so_far(dbias, channel) + sums.plain;
+      if (publish && dweight.view) write(dweight.view, channel, weight_gradient);
+      if (publish && dbias.view) write(dbias.view, channel, bias_gradient);
     } else {
-      const double shift = sums.plain / count;
-      mean = training ? pivot + shift : read(running_mean, channel);
-      const double variance =
-          training ? std::max(sums.weighted / count - shift * shift, 0.0) : read(running_var, channel);
+      const double deviation = sums.plain / count;
+      mean = training ? pivot + deviation : old_mean;
+      const double variance = training ? std::max(sums.weighted / count - deviation * deviation, 0.0) : old_variance;
       rstd = 1 / std::sqrt(variance + eps);
-      if (publish) statistics[2 * channel] = mean;
-      if (publish) statistics[2 * channel + 1] = rstd;
+      if (publish && statistics != nullptr) statistics[2 * channel] = mean;
+      if (publish && statistics != nullptr) statistics[2 * channel + 1] = rstd;
       if (publish && training && running_mean) {
-        follow(running_mean.as<A>()[channel], mean);
-        follow(running_var.as<A>()[channel], variance * count / (count - 1));
+        running_mean.as<A>()[channel] = static_cast<A>(followed(old_mean, mean));
+        running_var.as<A>()[channel] = static_cast<A>(followed(old_variance, variance * count / (count - 1)));
       }
     }
-    const double gain = weight ? rstd * read(weight, channel) : rstd;
-    double slope = gain, offset = bias ? read(bias, channel) : 0;
+    const double gain = rstd * scale;
+    double slope = gain, offset = shift;
     if (dy) {
       slope = training ? -gain * rstd * rstd * sums.weighted / count : 0;
       offset = training ? -gain * sums.plain / count : 0;
@@ -163,19 +168,16 @@ struct BatchNormArgs {
     return values.dtype == f16 ? static_cast<float>(values.as<Half>()[channel])
                                : static_cast<float>(values.as<BFloat16>()[channel]);
   }
-  RETAPE_HOST_DEVICE static void deliver(const GradientSink& sink, std::int64_t channel, double value) {
-    const View& out = sink.view;
-    if (!out) return;
-    if (sink.accumulate) value += read(out, channel);
+  RETAPE_HOST_DEVICE static double so_far(const GradientSink& sink, std::int64_t channel) {
+    return sink.view && sink.accumulate ? read(sink.view, channel) : 0;
+  }
+  RETAPE_HOST_DEVICE static void write(const View& out, std::int64_t channel, double value) {
     if (out.dtype == f64) out.as<double>()[channel] = value;
     else if (out.dtype == f32) out.as<float>()[channel] = static_cast<float>(value);
     else if (out.dtype == f16) out.as<Half>()[channel] = Half(static_cast<float>(value));
     else out.as<BFloat16>()[channel] = BFloat16(static_cast<float>(value));
   }
-  template <class A>
-  constexpr void follow(A& running, double value) const {
-    running = static_cast<A>((1 - momentum) * running + momentum * value);
-  }
+  constexpr double followed(double running, double value) const { return (1 - momentum) * running + momentum * value; }
 };
 
 class ImageKernels {

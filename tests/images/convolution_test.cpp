@@ -21,6 +21,8 @@ struct Layer {
 std::vector<Layer> small_layers() {
   return {
       {{2, 8, 5, 7}, 16, 3, {.padding = 1}},
+      {{3, 2, 11, 13}, 35, 2},
+      {{1, 3, 2, 23}, 3, {1, 11}, {.padding = {0, 5}, .groups = 3}},
       {{1, 3, 9, 8}, 5, 3, {.padding = 1}},
       {{2, 3, 13, 11}, 8, 7, {.stride = 2, .padding = 3}},
       {{2, 3, 20, 30}, 9, 10, {.stride = 10}},
@@ -58,6 +60,10 @@ std::vector<Layer> large_layers() {
       {{4, 64, 9, 9}, 64, 3, {.stride = 2, .groups = 16}},
       {{7, 264, 7, 7}, 520, 1},
       {{3, 72, 12, 14}, 40, 1},
+      {{1, 520, 7, 6}, 136, 3, {.padding = 1}},
+      {{2, 512, 6, 7}, 512, 3, {.stride = 2, .padding = 1}},
+      {{70, 4, 37, 33}, 72, {3, 5}, {.padding = {1, 4}}},
+      {{3, 2, 28, 28}, 24, 3},
       {{6, 3, 64, 64}, 64, 7, {.stride = 2, .padding = 3}},
       {{9, 96, 29, 27}, 96, 5, {.padding = 2, .groups = 96}},
       {{9, 1032, 7, 7}, 1032, 3, {.stride = 2, .padding = 1, .groups = 1032}},
@@ -144,10 +150,11 @@ TEST_CASE("a transposed convolution's gradients skip the pixels of its output pa
 }
 
 TEST_CASE("a weight's gradient adds up over backward passes, and repeats bit for bit", "[device]") {
+  const Shape shape = GENERATE(Shape{6, 8, 12, 12}, Shape{1, 264, 5, 5});
   for (const DType dtype : {bf16, f32}) {
     const TensorOptions options{dtype, device()};
-    const Tensor x = randn({6, 8, 12, 12}, options), weight = randn({8, 8, 3, 3}, options).requires_grad_();
-    const Tensor dy = randn({6, 8, 10, 10}, options);
+    const Tensor x = randn(shape, options), weight = randn({8, shape[1], 3, 3}, options).requires_grad_();
+    const Tensor dy = randn({shape[0], 8, shape[2] - 2, shape[3] - 2}, options);
     conv2d(x, weight).backward(dy);
     const Tensor once = weight.grad().clone();
     CHECK(identical(gradients({conv2d(x, weight)}, {weight}, {dy})[0], once));

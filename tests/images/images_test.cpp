@@ -65,7 +65,7 @@ TEST_CASE("batch norm keeps a small spread about a large mean, and squares f16 w
 
 TEST_CASE("batch norm is right whether blocks share a channel or take many", "[device]") {
   const Shape shape = GENERATE(Shape{7, 3, 211}, Shape{21, 2, 211}, Shape{81, 2, 211}, Shape{2, 3, 4},
-                               Shape{5, 1200, 1}, Shape{700, 40, 1});
+                               Shape{5, 1200, 1}, Shape{9, 1200, 1}, Shape{3, 34000, 5}, Shape{700, 40, 1});
   const Tensor x = randn(shape, {.device = device()}).requires_grad_(), dy = randn_like(x);
   const Tensor centred = x - mean(x, {0, 2}, {.keepdim = true});
   const Tensor expected = centred * rsqrt(mean(square(centred), {0, 2}, {.keepdim = true}) + 1e-5);

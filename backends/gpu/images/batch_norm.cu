@@ -103,15 +103,17 @@ struct ThreadSums {
   __device__ __forceinline__ ThreadSums(const BatchNormArgs& args, const Share<Access>& share) {
     if (share.end == 0) return;
     const auto top = Access::load(elements(args.x), share.offset(0));
-    centre = Access::load(elements(args.x), share.offset(std::min(share.first, share.end - 1)));
+    const auto own = Access::load(elements(args.x), share.offset(std::min(share.first, share.end - 1)));
 #pragma unroll
-    for (int e = 0; e < kWidth; ++e)
+    for (int e = 0; e < kWidth; ++e) {
       pivots[e] = kBackward ? args.statistics[2 * share.channel(e)] : (share.columns.adjacent ? top[e] : top[0]);
+      centres[e] = share.columns.adjacent ? own[e] : own[0];
+    }
     share.template for_each<kBackward, false>(args, [&](std::int64_t /*offset*/, const auto& x, const auto& dy) {
       ++count;
 #pragma unroll
       for (int e = 0; e < kWidth; ++e) {
-        const A deviation = x[e] - centre[e], term = kBackward ? dy[e] : deviation;
+        const A deviation = x[e] - centres[e], term = kBackward ? dy[e] : deviation;
         plain[e] += term;
         weighted[e] += term * deviation;
       }
@@ -119,19 +121,22 @@ struct ThreadSums {
   }
 
   __device__ __forceinline__ ChannelSums of_element(int e) const {
-    return ChannelSums{plain[e], weighted[e]}.moved(centre[e] - pivots[e], count, kBackward);
+    return ChannelSums{plain[e], weighted[e]}.moved(centres[e] - pivots[e], count, kBackward);
   }
   /// Channels-first, where all elements of a block belong to one channel.
   __device__ __forceinline__ ChannelSums of_warp() const {
-    ChannelSums sums;
+    A all_plain = 0, all_weighted = 0;
 #pragma unroll
-    for (int e = 0; e < kWidth; ++e) sums = sums + of_element(e);
-    return warp_reduce(sums, Sum{});
+    for (int e = 0; e < kWidth; ++e) {
+      all_plain += plain[e];
+      all_weighted += weighted[e];
+    }
+    return warp_reduce(ChannelSums{all_plain, all_weighted}.moved(centres[0] - pivots[0], count * kWidth, kBackward),
+                       Sum{});
   }
 
-  typename Access::Loaded centre{};
   double pivots[kWidth] = {};
-  A plain[kWidth] = {}, weighted[kWidth] = {};
+  A centres[kWidth] = {}, plain[kWidth] = {}, weighted[kWidth] = {};
   int count = 0;
 };
 
@@ -241,8 +246,55 @@ __global__ void RETAPE_LAUNCH_BOUNDS(kLargestBlock<Access>, 1)
         warp_reduce(has_warp ? ChannelSums{plains[lane_id()], weighteds[lane_id()]} : ChannelSums{}, Sum{});
     if (lane_id() == 0) shared_map = args.map<A>(blockIdx.x, own.pivots[0], total, true);
   }
+  if (!args.out) return;
   __syncthreads();
   apply_maps<kBackward>(args, share, [map = shared_map](int /*element*/) { return map; });
+}
+
+/// A thread makes a whole pass over one channel of few elements.
+template <class Access>
+__global__ void RETAPE_LAUNCH_BOUNDS(kBlock, 4) small_channels_kernel(const RETAPE_GRID_CONSTANT BatchNormArgs args) {
+  using A = typename Access::Value;
+  const auto positions = static_cast<int>(args.x.shape[2]), count = static_cast<int>(args.x.shape[0]) * positions;
+  const std::int64_t channels = args.x.shape[1];
+  await_previous_kernel();
+  for (std::int64_t channel = grid_thread(); channel < channels; channel += grid_threads()) {
+    const auto for_each = [&](const auto& visit) {
+      std::int64_t next = channel * positions;
+      for (int first = 0, position = 0; first < count; first += kInFlight / 2) {
+        A x[kInFlight / 2] = {}, dy[kInFlight / 2] = {};
+        std::int64_t offsets[kInFlight / 2];
+#pragma unroll
+        for (int i = 0; i < kInFlight / 2; ++i) {
+          offsets[i] = first + i < count ? next : channel * positions;
+          x[i] = Access::load(elements(args.x), offsets[i])[0];
+          if (args.dy) dy[i] = Access::load(elements(args.dy), offsets[i])[0];
+          position = position + 1 == positions ? 0 : position + 1;
+          next += position == 0 ? (channels - 1) * positions + 1 : 1;
+        }
+#pragma unroll
+        for (int i = 0; i < kInFlight / 2; ++i)
+          if (first + i < count) visit(offsets[i], x[i], dy[i]);
+      }
+    };
+    const double pivot = pivot_of(args, channel);
+    const auto centre = static_cast<A>(pivot);
+    A plain = 0, weighted = 0;
+    if (args.needs_sums()) {
+      for_each([&](std::int64_t /*offset*/, A x, A dy) {
+        const A term = args.dy ? dy : x - centre;
+        plain += term;
+        weighted += term * (x - centre);
+      });
+    }
+    const ChannelSums sums = ChannelSums{plain, weighted}.moved(centre - pivot, count, static_cast<bool>(args.dy));
+    const ChannelMap<A> map = args.map<A>(channel, pivot, sums, true);
+    if (!args.out) continue;
+    for_each([&](std::int64_t offset, A x, A dy) {
+      const A value = (x - map.centre) * map.slope + map.offset;
+      Access::store(elements(args.out), offset, {args.dy ? value + dy * map.gain : value});
+    });
+  }
 }
 
 /// False, with nothing done, where three launches that use the whole device would be faster.
@@ -253,8 +305,7 @@ bool normalise_whole_channels(const BatchNormArgs& args, const Columns& columns)
   const auto crowds = [&] { return threads > kBlock && columns.count * threads > processors * kLargestBlock<Access>; };
   while (threads > 64 && (columns.rows <= threads * kInFlight / 4 || crowds())) threads /= 2;
   const bool fills = 4 * columns.count >= 3 * processors;
-  if (columns.adjacent || !args.needs_sums() || !args.out || columns.rows > threads * kInFlight * (fills ? 12 : 2))
-    return false;
+  if (columns.adjacent || !args.needs_sums() || columns.rows > threads * kInFlight * (fills ? 12 : 2)) return false;
   launch(args.dy ? channel_kernel<Access, true> : channel_kernel<Access, false>,
          {.grid = columns.count, .block = threads, .early = true}, args, columns);
   return true;
@@ -291,6 +342,11 @@ void normalise(BatchNormArgs args) {
 }  // namespace
 
 void normalise_channels(const BatchNormArgs& args) {
+  const std::int64_t count = args.x.shape[0] * args.x.shape[2];
+  if (count <= (args.x.shape[1] >= kBlock * properties().multiprocessors ? 64 : 8) && args.x.dtype != f64)
+    return dispatch_float(args.x.dtype, [&](auto zero) {
+      launch(small_channels_kernel<ByPack<decltype(zero), 1>>, one_thread_each(args.x.shape[1]), args);
+    });
   const std::int64_t contiguous = args.x.shape[args.x.shape[2] == 1 ? 1 : 2];
   // Planes of 14 by 14 are common, and hold whole packs of 8 bytes.
   if (size_of(args.x.dtype) == 2 && contiguous % 8 == 4 && is_aligned(args.x.data, 8) && is_aligned(args.dy.data, 8) &&

@@ -173,7 +173,9 @@ bool convolve(const ConvolutionArgs& args) {
   const Method method = method_for(args);
   // cuBLASLt is faster than the implicit GEMM on 16-bit 1x1 convolutions, as long as the matrices' rows are aligned.
   const bool suits_library = args.x.dtype != f32 && args.x.shape[1] % 8 == 0 && args.y.shape[1] % 8 == 0;
-  if ((method == Method::none || suits_library) && multiply_pixels(args)) {
+  if (convolve_directly(args)) {
+    context().kernel = "convolution-direct";
+  } else if ((method == Method::none || suits_library) && multiply_pixels(args)) {
     context().kernel = "convolution-gemm";
   } else if (method == Method::depthwise) {
     context().kernel = "convolution-depthwise";

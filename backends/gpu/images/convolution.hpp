@@ -32,6 +32,9 @@ class PackedOperand {
 /// Sums a Correlation's partial results in a fixed order, into its gradient.
 void sum_partials(const Correlation& correlation, const float* partials, int splits);
 
+/// The output of a layer with very few channels. False, with nothing done, for any other pass, layer or layout.
+bool convolve_directly(const ConvolutionArgs& args);
+
 /// One filter for each channel, in f32, f16 or bf16.
 void depthwise_convolve(const ConvolutionArgs& args);
 

@@ -115,41 +115,70 @@ __global__ void RETAPE_LAUNCH_BOUNDS(kBlock, 4) depthwise_gather(const RETAPE_GR
   }
 }
 
-/// For fewer channels than fill a pack, as when filtering a picture: one thread for each element, with any strides.
+/// For fewer channels than fill a pack, as when filtering a picture: one thread for each strip of one channel, with any
+/// strides.
 struct ElementParams {
-  Gather gather;  // as in GatherParams, but nothing is packed
-  PixelGrid planes;
+  Gather gather;     // as in GatherParams, but nothing is packed
+  PixelGrid planes;  // of strips
   SmallDivisor channels, phases_x, phases_y;
 };
 
-template <class T>
-__global__ void depthwise_elements(const RETAPE_GRID_CONSTANT ElementParams p) {
+template <class T, bool kSlides>
+__global__ void RETAPE_LAUNCH_BOUNDS(kBlock, 6) depthwise_elements(const RETAPE_GRID_CONSTANT ElementParams p) {
   const Gather& g = p.gather;
   await_previous_kernel();
   if (grid_thread() >= p.planes.count) return;
   Pixel at = p.planes[static_cast<int>(grid_thread())];
   const int channel = p.channels.divide(at.image), phase_y = p.phases_y.divide(at.row),
             phase_x = p.phases_x.divide(at.column);
+  at.column *= kStrip;
   const Taps rows = g.y.taps[phase_y], columns = g.x.taps[phase_x];
   const View &source = g.source.view, &weight = g.weight;
-  float sum = g.bias ? to_float(g.bias.as<T>()[channel]) : 0;
+  const auto stride = static_cast<int>(source.strides[3]),
+             tap_stride = g.x.tap_step * static_cast<int>(weight.strides[3]);
+  const int left = g.x.source(at.column) + columns.offset;
+  const T* const plane = source.as<T>() + pixel_offset(source, {at.image, 0, left}) + channel * source.strides[1];
+  Floats<kStrip> sums{};
+#pragma unroll 1
   for (int m = 0; m < rows.count; ++m) {
     const int y = g.y.source(at.row) + rows.offset + m * g.y.offset_step;
     if (!g.y.holds(y)) continue;
-    int x = g.x.source(at.column) + columns.offset;
-    const T* pixel = source.as<T>() + pixel_offset(source, {at.image, y, x}) + channel * source.strides[1];
-    const T* factor = weight.as<T>() + pixel_offset(weight, {0, rows.first + m * g.y.tap_step, columns.first}) +
-                      channel * weight.strides[1];
-#pragma unroll 4
-    for (int n = 0; n < columns.count; ++n) {
-      const T value = g.x.holds(x) ? *pixel : T{};
-      sum += to_float(value) * to_float(*factor);
-      x += g.x.offset_step;
-      pixel += g.x.offset_step * source.strides[3];
-      factor += g.x.tap_step * weight.strides[3];
+    const T* const row = plane + y * source.strides[2];
+    const T* const factors = weight.as<T>() + pixel_offset(weight, {0, rows.first + m * g.y.tap_step, columns.first}) +
+                             channel * weight.strides[1];
+    const auto pixel = [&](int x) { return g.x.holds(left + x) ? row[x * stride] : T{}; };
+    // A run of taps shares its pixels if it slides.
+    constexpr int kTaps = kSlides ? 8 : 2, kLoads = kSlides ? kTaps + kStrip - 1 : kTaps * kStrip;
+#pragma unroll 1
+    for (int done = 0; done < columns.count; done += kTaps) {
+      const int taps = columns.count - done;
+      T pixels[kLoads] = {}, own[kTaps] = {};
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        if (kSlides && i < taps + kStrip - 1) pixels[i] = pixel(done + i);
+        if (!kSlides && i / kStrip < taps)
+          pixels[i] = pixel((done + i / kStrip) * g.x.offset_step + i % kStrip * g.x.step);
+      }
+#pragma unroll
+      for (int tap = 0; tap < kTaps; ++tap)
+        if (tap < taps) own[tap] = factors[(done + tap) * tap_stride];
+#pragma unroll
+      for (int tap = 0; tap < kTaps; ++tap) {
+        if (tap >= taps) continue;
+#pragma unroll
+        for (int i = 0; i < kStrip; ++i)
+          sums[i] += to_float(pixels[kSlides ? tap + i : tap * kStrip + i]) * to_float(own[tap]);
+      }
     }
   }
-  g.result.as<T>()[result_offset(g, at, phase_y, phase_x) + channel * g.result.strides[1]] = from_float<T>(sum);
+  const float bias = g.bias ? to_float(g.bias.as<T>()[channel]) : 0;
+  const std::int64_t offset = result_offset(g, at, phase_y, phase_x);
+  T* const out = g.result.as<T>() + offset + channel * g.result.strides[1];
+#pragma unroll
+  for (int i = 0; i < kStrip; ++i) {
+    if (offset >= 0 && (at.column + i) * g.x.phases + phase_x < g.x.results)
+      out[i * g.x.phases * g.result.strides[3]] = from_float<T>(sums[i] + bias);
+  }
 }
 
 /// For the weight's gradient, each thread sums one pack of channels under one run of taps: a task. A block has a few
@@ -173,14 +202,15 @@ __global__ void RETAPE_LAUNCH_BOUNDS(kBlock, 4) depthwise_correlate(const RETAPE
   const int first_pack = p.pack_blocks.divide(run_block) * p.packs.value(), first_run = run_block * p.runs.value();
   const int channel = (first_pack + p.packs.divide(repeat)) * kWidth;
   int tap_y = first_run + p.runs.divide(repeat);
-  const int tap_x = p.row_runs.divide(tap_y) * kRun, taps = c.x_walk.taps[0].count - tap_x;
+  const int tap_x = p.row_runs.divide(tap_y) * kRun;
   const int tasks = p.packs.value() * p.runs.value(), repeats = kBlock / tasks;
   const bool present = repeat < repeats && tap_y < c.y_walk.taps[0].count && channel < c.x.pitch;
 
   Floats<kWidth> sums[kRun] = {};
   const int share = ceil_div(p.strips.grid.count, static_cast<int>(gridDim.y)), first = share * blockIdx.y;
   const int end = present ? std::min(first + share, p.strips.grid.count) : 0;
-  with_run(taps, [&](auto run) {
+  // A row's last run is as long as the others, so that a warp does not diverge. Its spare sums are dropped.
+  with_run(c.x_walk.taps[0].count, [&](auto run) {
     constexpr int kTaps = decltype(run)::value;
 #pragma unroll 1
     for (int strip = first + repeat; strip < end; strip += repeats) {
@@ -239,9 +269,10 @@ void gather_elements(const ConvolutionArgs& args) {
                  .bias = args.bias,
                  .y = walk(args.windows.y),
                  .x = walk(args.windows.x)};
-  const PixelGrid planes(result.shape.product(0, 2), result.shape[2], result.shape[3]);
+  const PixelGrid planes(result.shape.product(0, 2), result.shape[2], ceil_div(g.x.count, kStrip) * g.x.phases);
   dispatch_float(result.dtype, [&]<class T>(T) {
-    launch(depthwise_elements<T>, {.grid = ceil_div(planes.count, kBlock), .block = kBlock, .early = true},
+    launch(slides(g.x) ? depthwise_elements<T, true> : depthwise_elements<T, false>,
+           {.grid = ceil_div(planes.count, kBlock), .block = kBlock, .early = true},
            {g, planes, SmallDivisor(result.shape[1]), SmallDivisor(g.x.phases), SmallDivisor(g.y.phases)});
   });
 }
@@ -249,7 +280,10 @@ void gather_elements(const ConvolutionArgs& args) {
 void gather(const ConvolutionArgs& args) {
   const bool forward = args.pass == kOutput;
   const int width = pack_size(args.x.dtype);
-  if (args.groups() < width && std::max(args.x.shape.numel(), args.y.shape.numel()) < 1 << 30)
+  const std::int64_t elements = std::max(args.x.shape.numel(), args.y.shape.numel());
+  const auto has_near_columns = [](const View& x) { return x.shape[3] * x.strides[3] < 1 << 26; };
+  if (args.groups() < width && elements < 1 << 26 && has_near_columns(forward ? args.x : args.y) &&
+      has_near_columns(args.weight))
     return gather_elements(args);
   const PackedOperand source(forward ? args.x : args.y, 1, width), weight(as_one_image(args.weight), 1, width);
   const View& result = forward ? args.y : args.x;
@@ -287,7 +321,10 @@ void correlate(const ConvolutionArgs& args) {
   const Strips strips(args.x.shape[0], c.y_walk, c.x_walk);
   const int row_runs = ceil_div(args.windows.x.taps, kRun), all_runs = row_runs * args.windows.y.taps;
   const int pack_blocks = ceil_div(c.x.pitch / width, kMostPacks), packs = ceil_div(c.x.pitch / width, pack_blocks);
-  const int run_blocks = ceil_div(all_runs, kBlock / packs), runs = ceil_div(all_runs, run_blocks);
+  // The most runs for a block that leave at most a fifth of the threads idle.
+  int runs = std::min(all_runs, kBlock / packs);
+  while (runs > 1 && 5 * all_runs * packs * (kBlock / (packs * runs)) < 4 * ceil_div(all_runs, runs) * kBlock) --runs;
+  const int run_blocks = ceil_div(all_runs, runs);
   const int blocks = pack_blocks * run_blocks;
   const int splits = std::clamp(properties().multiprocessors * kBlocksToFillAProcessor / blocks, 1,
                                 ceil_div(strips.grid.count, kBlock / (packs * runs) * kFewestStrips));

@@ -187,6 +187,40 @@ __global__ void __launch_bounds__(kSumThreads) sum_partials_kernel(const RETAPE_
   }
 }
 
+constexpr int kFewSplits = 4, kFewTaps = 9, kTileChannels = 256;
+
+/// The same for a large contiguous gradient of few splits, where the work is mostly the transposing. A thread sums all
+/// the taps of one channel.
+__global__ void __launch_bounds__(kTileChannels) sum_few_partials_kernel(const RETAPE_GRID_CONSTANT PartialSums p) {
+  __shared__ float tile[kTileChannels * kFewTaps];
+  const int first_channel = blockIdx.y * kTileChannels, thread = threadIdx.x;
+  const int channels = std::min(p.channels.value() - first_channel, +kTileChannels);
+  const float* partials = p.partials + std::int64_t{blockIdx.x} * p.taps * p.pitch + first_channel + thread;
+  await_previous_kernel();
+  float sums[kFewTaps] = {};
+  for (int split = 0; split < p.splits && thread < channels; ++split, partials += p.size) {
+#pragma unroll
+    for (int tap = 0; tap < kFewTaps; ++tap)
+      if (tap < p.taps) sums[tap] += partials[tap * p.pitch];
+  }
+#pragma unroll
+  for (int tap = 0; tap < kFewTaps; ++tap)
+    if (tap < p.taps) tile[thread * p.taps + tap] = sums[tap];
+  const std::int64_t first = blockIdx.x * p.filter_stride + first_channel * p.taps + thread;
+  const int left = channels * p.taps - thread;
+  std::uint64_t earlier[kFewTaps] = {};
+#pragma unroll
+  for (int i = 0; i < kFewTaps; ++i)
+    if (p.accumulate && i * kTileChannels < left) earlier[i] = p.gradient.load_bits(first + i * kTileChannels);
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kFewTaps; ++i) {
+    if (i * kTileChannels >= left) continue;
+    p.gradient.store_real(first + i * kTileChannels,
+                          p.gradient.value_of<float>(earlier[i]) + tile[thread + i * kTileChannels]);
+  }
+}
+
 }  // namespace
 
 bool has_aligned_pixels(const View& image) {
@@ -223,14 +257,34 @@ void sum_partials(const Correlation& correlation, const float* partials, int spl
   const int teams = std::min({ceil_div(splits, kSplitsOfATeam), +kMostTeams, kSumThreads / (2 * tile_taps)});
   const int quad_tiles = ceil_div(quads, kSumThreads / (2 * tile_taps * teams) * 2);
   const int tile_quads = round_up(ceil_div(quads, quad_tiles), 2);
+  const PartialSums sums{partials,
+                         correlation.partial_size(),
+                         splits,
+                         teams,
+                         taps,
+                         correlation.x.pitch,
+                         SmallDivisor(tile_quads),
+                         SmallDivisor(tile_taps),
+                         SmallDivisor(quad_tiles),
+                         SmallDivisor(tap_tiles),
+                         SmallDivisor(gradient.shape[1]),
+                         static_cast<int>(correlation.x.channels / gradient.shape[1]),
+                         elements(gradient),
+                         gradient.strides[0],
+                         gradient.strides[1],
+                         gradient.strides[gradient.shape[3] > 1 ? 3 : 2],
+                         correlation.accumulate};
+  const std::int64_t channel_tiles = ceil_div(gradient.shape[1], kTileChannels);
+  if (splits <= kFewSplits && taps <= kFewTaps && taps > 1 && sums.folded_taps == 1 &&
+      2 * gradient.shape[1] >= kTileChannels && channel_tiles <= kMaxBlocksY &&
+      is_contiguous(gradient.shape, gradient.strides))
+    return launch(sum_few_partials_kernel,
+                  {.grid = {gradient.shape[0], channel_tiles}, .block = kTileChannels, .early = true}, sums);
   launch(sum_partials_kernel,
          {.grid = gradient.shape[0] * tap_tiles * quad_tiles,
           .block = round_up(tile_quads * tile_taps * teams, 64),
           .early = true},
-         {partials, correlation.partial_size(), splits, teams, taps, correlation.x.pitch, SmallDivisor(tile_quads),
-          SmallDivisor(tile_taps), SmallDivisor(quad_tiles), SmallDivisor(tap_tiles), SmallDivisor(gradient.shape[1]),
-          static_cast<int>(correlation.x.channels / gradient.shape[1]), elements(gradient), gradient.strides[0],
-          gradient.strides[1], gradient.strides[gradient.shape[3] > 1 ? 3 : 2], correlation.accumulate});
+         sums);
 }
 
 }  // namespace retape::detail::gpu
