@@ -195,6 +195,7 @@ TEST_CASE("every kernel of attention is right on a problem small enough for race
       {.queries = 70, .keys = 70, .bias = Shape{70}, .mask = Shape{70, 70}, .memory = Memory::misaligned},
       {.queries = 2, .keys = 300},
       {.queries = 1, .keys = 1200},
+      {.queries = 1, .keys = 70},
       {.queries = 130, .keys = 260, .bias = Shape{130, 260}, .mask = Shape{130, 260}, .mask_block = 128},
       {.queries = 520, .keys = 9},
       {.queries = 70, .keys = 9, .dropout = 0.2},
@@ -223,6 +224,26 @@ TEST_CASE("attention is right for a few queries against many keys", "[device]") 
                     kMainKinds) == 0);
 }
 
+TEST_CASE("attention is right where a few queries pool a short sequence", "[device]") {
+  CHECK(faults_across({{.queries = 1, .keys = 67, .key_lengths = {0, 60}, .lse = true},
+                       {.heads = 4, .kv_heads = 1, .queries = 1, .keys = 130, .bias = Shape{4, 1, 130}, .sinks = true},
+                       {.heads = 4, .kv_heads = 2, .queries = 2, .keys = 33, .causal = true, .window = 9},
+                       {.queries = 3, .keys = 5, .mask = Shape{3, 5}, .memory = Memory::heads_inside, .value_dim = 24}},
+                      {{bf16, 256}, {f16, 8}, {f32, 80}}) == 0);
+  CHECK(faults_across({{.batch = 1, .heads = 1, .queries = 1, .keys = 900, .causal = true, .window = 700, .lse = true},
+                       {.batch = 1,
+                        .heads = 2,
+                        .kv_heads = 1,
+                        .queries = 2,
+                        .keys = 500,
+                        .bias = Shape{500},
+                        .key_lengths = {130}}},
+                      {{bf16, 256}, {f32, 64}}) == 0);
+  if (full_suite())
+    CHECK(faults_across({{.batch = 70, .heads = 4, .queries = 1, .keys = 700, .mask = Shape{70, 1, 1, 700}}},
+                        {{bf16, 128}, {f32, 64}}) == 0);
+}
+
 TEST_CASE("attention's gradients are right where a few tiles of keys serve many queries, or the reverse", "[gpu]") {
   CHECK(faults_across(
             {{.batch = 1, .heads = 16, .kv_heads = 2, .queries = 130, .keys = 70, .dropout = 0.2},
@@ -232,6 +253,9 @@ TEST_CASE("attention's gradients are right where a few tiles of keys serve many 
 }
 
 TEST_CASE("attention is right where one block holds all the keys", "[gpu]") {
+  CHECK(faults_across({{.queries = 18, .keys = 31, .mask = Shape{18, 31}},
+                       {.queries = 70, .keys = 57, .causal = true, .lse = true}},
+                      {{bf16, 256}, {f16, 136}}) == 0);
   for (const std::int64_t n : full_suite() ? List{1, 17, 49, 64, 65, 128} : List{17}) {
     CHECK(
         faults_across({{.queries = n, .keys = n, .causal = true, .lse = true, .memory = Memory::fused},
@@ -241,6 +265,13 @@ TEST_CASE("attention is right where one block holds all the keys", "[gpu]") {
                        {.queries = 65, .keys = n, .window = 5, .scale = -0.3, .value_dim = 24}},
                       {{bf16, 32}, {f16, 64}, {bf16, 96}}) == 0);
   }
+}
+
+TEST_CASE("attention is right with a small bias whose rows have any length", "[gpu]") {
+  CHECK(faults_across({{.batch = 3, .queries = 140, .keys = 341, .bias = Shape{2, 140, 341}},
+                       {.batch = 3, .queries = 140, .keys = 342, .bias = Shape{140, 342}},
+                       {.batch = 3, .queries = 257, .keys = 257, .causal = true, .bias = Shape{3, 1, 1, 257}}},
+                      {{bf16, 64}, {f16, 128}}) == 0);
 }
 
 TEST_CASE("attention is right where blocks split the keys, and where a bias is read only once", "[gpu][large]") {

@@ -94,6 +94,7 @@ template <class T>
 }
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
+inline float fast_log2(float x) { return std::log2(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 inline float fast_rsqrt(float x) { return 1 / std::sqrt(x); }
 

@@ -31,12 +31,13 @@ class GpuAttention : public AttentionKernels {
     if constexpr (kNvidiaTiers) {
       if (tier() >= Tier::mma && sm80::serves_attention(args)) {
         if (sm80::serves_decoding(args)) return sm80::attention_decode(args);
+        if (suits_few_queries(args)) return few_queries_forward(args);
         if (sm80::serves_short(args) && suits_short_forward(args)) return sm80::short_attention_forward(args);
         const bool hopper = tier() == Tier::hopper && sm90::serves_attention(args) && !sm80::splits_keys(args);
         return hopper ? sm90::attention_forward(args) : sm80::attention_forward(args);
       }
     }
-    portable_attention_forward(args);
+    (suits_few_queries(args) ? few_queries_forward : portable_attention_forward)(args);
   }
 
   void backward(const AttentionArgs& args, const AttentionGradients& gradients) override {
@@ -44,12 +45,13 @@ class GpuAttention : public AttentionKernels {
       if (tier() >= Tier::mma && sm80::serves_attention(args)) {
         if (sm80::serves_short(args, gradients) && suits_short_backward(args))
           return sm80::short_attention_backward(args, gradients);
+        if (suits_few_queries(args, gradients)) return few_queries_backward(args, gradients);
         const bool hopper = tier() == Tier::hopper && sm90::serves_attention(args) &&
                             sm90::serves_attention(args, gradients) && !is_many_and_short(args);
         return hopper ? sm90::attention_backward(args, gradients) : sm80::attention_backward(args, gradients);
       }
     }
-    portable_attention_backward(args, gradients);
+    (suits_few_queries(args, gradients) ? few_queries_backward : portable_attention_backward)(args, gradients);
   }
 };
 

@@ -13,6 +13,12 @@ inline BadIndexFlag bad_sequence_flag() { return bad_index_flag("a key length or
 void portable_attention_forward(const AttentionArgs& args);
 void portable_attention_backward(const AttentionArgs& args, const AttentionGradients& gradients);
 
+/// For any GPU, when a KV head has very few queries.
+bool suits_few_queries(const AttentionArgs& args);
+void few_queries_forward(const AttentionArgs& args);
+bool suits_few_queries(const AttentionArgs& args, const AttentionGradients& gradients);
+void few_queries_backward(const AttentionArgs& args, const AttentionGradients& gradients);
+
 /// mma.sync, for Ampere and later: every dtype, option and alignment.
 namespace sm80 {
 bool serves_attention(const AttentionArgs& args);

@@ -38,10 +38,9 @@ inline int key_splits(const AttentionArgs& args, std::int64_t blocks) {
   return static_cast<int>(std::clamp<std::int64_t>(std::min(fitting, args.k.shape[2] / kFewestKeys), 1, +kMostSplits));
 }
 
-/// With f32 heads beyond 128, the tiles of four warps fit only the largest shared memories.
+/// For want of has_room_for_widest_tiles().
 template <class T, int Dim>
 using TwoWarpLayout = Layout<T, Dim, 1, 16, true, WarpProducts, 2>;
-inline bool has_room_for_widest_tiles() { return tier() == Tier::hopper && properties().shared_limit >= 208 << 10; }
 
 /// f32 tiles leave room for few blocks, so pairs of warps help where a multiprocessor has only one.
 template <class T, int Dim>

@@ -23,7 +23,7 @@ struct Layout {
   static constexpr bool kGeneral = General;
   static constexpr bool kPaired = Paired;
   static constexpr int kThreads = (Paired ? 2 : 1) * Warps * kWarpSize;
-  static constexpr int kResident = Paired ? 1 : 2;  // blocks that share a multiprocessor
+  static constexpr int kResident = Paired || Dim * sizeof(T) > 512 ? 1 : 2;  // blocks that share a multiprocessor
   static constexpr int kWarpRows = 16 * Bands;
   static constexpr int kRows = Warps * kWarpRows;
   /// The rows that one mma.sync or wgmma covers together, which can therefore skip a block of columns only together.
@@ -44,6 +44,9 @@ void dispatch_dim(const AttentionArgs& args, const F& function) {
   else if (widest_head(args) <= 128) function(std::integral_constant<int, 128>{});
   else function(std::integral_constant<int, 256>{});
 }
+
+/// With f32 heads beyond 128, the tiles of eight warps fit only the largest shared memories.
+inline bool has_room_for_widest_tiles() { return tier() == Tier::hopper && properties().shared_limit >= 208 << 10; }
 
 inline bool is_aligned_throughout(const AttentionArgs& args) {
   return has_aligned_rows(args.q) && has_aligned_rows(args.k) && has_aligned_rows(args.v) && has_aligned_rows(args.out);

@@ -213,24 +213,27 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 1) attention_decode_ker
   OnlineSoftmax<Units::exact> softmax;
   Fragment<Dim> out = {};
   auto* const staged = dynamic_shared<StagedRows<T, Dim>>() + 2 * warp_id();
-  // One round of copies in flight keeps the memory busy, and more make it slower.
-  const auto start_copies = [&](int first) {
-    if (first < end) {
-      staged[0].start_copy(rows_from<T>(args.k, batch, kv_head, first), end - first, dim);
-      staged[1].start_copy(rows_from<T>(args.v, batch, kv_head, first), end - first, value_dim);
-    }
+  const auto start_copy = [&](int slot, const View& from, int first, int columns) {
+    const int key = first + warp_id() * kKeys;
+    if (key < end) staged[slot].start_copy(rows_from<T>(from, batch, kv_head, key), end - key, columns);
     commit_copies();
   };
-  int key = begin + warp_id() * kKeys;
-  start_copies(key);
+  // One round of copies in flight keeps the memory busy, and more make it slower. So does asking for a round's rows at
+  // different times, as they lie side by side in memory: hence the barrier.
+  const auto refill = [&](int slot, const View& from, int first, int columns) {
+    if (first < end) __syncthreads();
+    start_copy(slot, from, first, columns);
+  };
+  start_copy(0, args.k, begin, dim);
+  start_copy(1, args.v, begin, value_dim);
 #pragma unroll 1
-  for (; key < end; key += round) {
-    await_copies<0>();
+  for (int first = begin; first < end; first += round) {
+    const int key = first + warp_id() * kKeys;
+    if (key >= end) break;  // only in the last round, which has no barrier
+    await_copies<1>();
     sync_warp();
     operands.load_keys(staged[0]);
-    operands.load_values(staged[1]);
-    sync_warp();
-    start_copies(key + round);
+    refill(0, args.k, first + round, dim);
     Fragment<kKeys> scores = operands.scores();
     const ScoreSite<false> site{batch, {heads[0], heads[1]}, {positions[0], positions[1]}, key};
     make_scores<Layout<T, Dim, 1, kKeys, true>>(scores, args, {}, static_cast<float>(args.scale), band, positions, key,
@@ -239,6 +242,10 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 1) attention_decode_ker
     softmax.rescale(out);
     PackedFragment<kKeys> weights;
     pack<T>(weights, scores);
+    await_copies<1>();
+    sync_warp();
+    operands.load_values(staged[1]);
+    refill(1, args.v, first + round, value_dim);
     operands.add_values(out, weights);
   }
   softmax.finish(1);

@@ -1,49 +1,10 @@
-#include <optional>
 #include <retape/backends/gpu/attention/tiers.hpp>
-#include <retape/backends/gpu/elements.hpp>
 #include <retape/backends/gpu/sm80/attention_forward_kernel.hpp>
 
 namespace retape::detail::gpu::sm80 {
 namespace {
 
 constexpr int kMaxParts = 64;
-
-/// Merges the parts as an online softmax does. One thread for each column of each query.
-template <class T>
-__global__ void combine_parts_kernel(const __grid_constant__ AttentionArgs args, const Partials partials, int parts) {
-  constexpr int kAtOnce = 8;
-  const auto dim = static_cast<int>(args.v.shape[3]), queries = static_cast<int>(args.q.shape[2]),
-             heads = static_cast<int>(args.q.shape[1]);
-  const auto item = static_cast<int>(grid_thread()), index = item / dim, column = item % dim;
-  await_previous_kernel();
-  if (index >= partials.queries) return;
-  float largest = -INFINITY, sum = 0, result = 0;
-#pragma unroll 1
-  for (int first = 0; first < parts; first += kAtOnce) {
-    float values[kAtOnce];
-    float2 statistics[kAtOnce];
-    const float before = largest;
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const std::int64_t at = min(first + i, parts - 1) * partials.queries + index;
-      values[i] = partials.out[at * dim + column];
-      statistics[i] = partials.max_and_sum[at];
-      largest = fmaxf(largest, statistics[i].x);
-    }
-    const auto weight_of = [&](float max) { return max == -INFINITY ? 1 : fast_exp2((max - largest) * kLog2E); };
-    sum *= weight_of(before);
-    result *= weight_of(before);
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const float weight = first + i < parts ? statistics[i].y * weight_of(statistics[i].x) : 0;
-      sum += weight;
-      if (first + i < parts) result += weight * values[i];
-    }
-  }
-  row_of<T>(args.out, index / queries / heads, index / queries % heads, index % queries)[column] =
-      from_float<T>(sum == 0 ? 0 : result / sum);
-  if (column == 0) store_statistics(args, index, largest, sum);
-}
 
 bool is_decoding(const AttentionArgs& args) {
   const std::int64_t sequences = std::max<std::int64_t>(args.visibility.packed, 1);
@@ -67,17 +28,11 @@ void run(const AttentionArgs& args) {
   const int resident = properties().multiprocessors * L::kResident;
   const auto most_parts = static_cast<int>(std::clamp<std::int64_t>(args.k.shape[2] / L::kBlock, 1, +kMaxParts));
   const int parts = splits ? std::clamp(resident / params.order.count(), 1, most_parts) : 1;
-  const std::int64_t queries = args.q.shape.product(0, 3);
-  std::optional<Buffer> scratch;
-  if (parts > 1) {
-    scratch.emplace(current_device(), parts * queries * (sizeof(float2) + args.v.shape[3] * sizeof(float)));
-    params.partials = {scratch->data<float>() + 2 * parts * queries, scratch->data<float2>(), queries};
-  }
+  const KeyParts key_parts(args, parts);
+  params.partials = key_parts.partials();
   context().kernel = parts > 1 ? "attention-mma-split-keys" : L::kGeneral ? "attention-mma-general" : "attention-mma";
   launch_forward<L>(params, parts);
-  if (parts > 1)
-    launch(combine_parts_kernel<typename L::Element>, one_thread_each(queries * args.v.shape[3]), args, params.partials,
-           parts);
+  key_parts.combine(args);
 }
 
 }  // namespace
@@ -95,7 +50,7 @@ bool splits_keys(const AttentionArgs& args) {
   if (is_decoding(args)) return true;
   const std::int64_t tiles = args.q.shape.product(0, 2) * ceil_div(args.q.shape[2], 64), keys = args.k.shape[2];
   if (args.visibility.query_offsets != nullptr || tiles > properties().multiprocessors) return false;
-  if (args.q.dtype == f32) return keys >= 128;
+  if (args.q.dtype == f32) return keys >= (widest_head(args) > 128 ? 48 : 128);
   // One block of wgmma is as fast as several of these.
   const std::int64_t keys_for_a_tile = tier() == Tier::hopper ? (widest_head(args) > 128 ? 56 : 28) : 0;
   return 2 * tiles <= properties().multiprocessors && keys >= std::max<std::int64_t>(1024, keys_for_a_tile * tiles);
@@ -108,6 +63,9 @@ void attention_forward(const AttentionArgs& args) {
       constexpr int kRowBytes = dim * sizeof(T);
       if constexpr (kRowBytes <= 256) {
         if (plain) return run<Layout<T, dim, 2, dim == 64 ? 64 : 32, false>>(args);
+      }
+      if constexpr (kRowBytes > 512) {
+        if (has_room_for_widest_tiles()) return run<Layout<T, dim, 1, 16, true, WarpProducts, 8>>(args);
       }
       run<Layout<T, dim, 1, std::min(64, 16384 / kRowBytes), true>>(args);
     });

@@ -3,16 +3,10 @@
 // FlashAttention-2's forward pass (Dao, 2023): a block keeps a tile of queries and streams keys and values past it.
 // For decoding, the heads of a group share the tile, and several blocks each take a part of the keys.
 
+#include <retape/backends/gpu/attention/parts.hpp>
 #include <retape/backends/gpu/sm80/attention_common.hpp>
 
 namespace retape::detail::gpu::sm80 {
-
-/// What one part of the keys gives each query: [parts, batch, heads, queries], and for `out` also [dim].
-struct Partials {
-  float* out = nullptr;
-  float2* max_and_sum = nullptr;
-  std::int64_t queries = 0;
-};
 
 struct ForwardParams {
   AttentionArgs args;

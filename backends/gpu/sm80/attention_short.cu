@@ -286,18 +286,22 @@ bool has_small_key_stride(const View& x) { return !x || x.strides[3] <= INT32_MA
 }  // namespace
 
 bool serves_short(const AttentionArgs& args) {
-  return args.q.dtype != f32 && args.k.shape[2] <= kMostKeys && widest_head(args) <= 128 && args.softcap == 0 &&
-         args.visibility.query_offsets == nullptr && args.dropout.query_words == nullptr &&
-         is_aligned_throughout(args) && has_small_key_stride(args.mask) && has_small_key_stride(args.bias);
+  const bool fits = args.k.shape[2] <= (widest_head(args) <= 128 ? kMostKeys : kMostKeys / 2);
+  return args.q.dtype != f32 && fits && args.softcap == 0 && args.visibility.query_offsets == nullptr &&
+         args.dropout.query_words == nullptr && is_aligned_throughout(args) && has_small_key_stride(args.mask) &&
+         has_small_key_stride(args.bias);
 }
 
 bool serves_short(const AttentionArgs& args, const AttentionGradients& gradients) {
-  return serves_short(args) && args.k.shape[2] <= kBackwardKeys && has_aligned_rows(gradients) &&
-         !sums_bias_in_order(gradients);
+  return serves_short(args) && args.k.shape[2] <= kBackwardKeys && widest_head(args) <= 128 &&
+         has_aligned_rows(gradients) && !sums_bias_in_order(gradients);
 }
 
 void short_attention_forward(const AttentionArgs& args) {
   dispatch_kind(args, [&]<class T>(T, auto dim) {
+    if (widest_head(args) > dim)
+      return args.k.shape[2] <= kMostKeys / 4 ? run_forward<T, 256, kMostKeys / 4>(args)
+                                              : run_forward<T, 256, kMostKeys / 2>(args);
     args.k.shape[2] <= kMostKeys / 2 ? run_forward<T, dim, kMostKeys / 2>(args) : run_forward<T, dim, kMostKeys>(args);
   });
 }

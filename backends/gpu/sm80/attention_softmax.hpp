@@ -117,18 +117,4 @@ struct OnlineSoftmax {
   }
 };
 
-__device__ __forceinline__ void store_statistics(const AttentionArgs& args, std::int64_t index, float largest_score,
-                                                 float sum) {
-  if (!args.lse) return;
-  const float shift = sum == 0 ? 0 : largest_score;
-  if (args.shift) args.shift.as<float>()[index] = shift;
-  args.lse.as<float>()[index] = fmaf(fast_log2(sum), kLn2, args.shift ? 0 : shift);
-}
-
-/// What backward subtracts from a score: +inf for a query that saw nothing, which makes its weights 0.
-__device__ __forceinline__ float load_lse(const AttentionArgs& args, std::int64_t index) {
-  const float lse = args.lse.as<float>()[index];
-  return lse == -INFINITY ? INFINITY : lse;
-}
-
 }  // namespace retape::detail::gpu

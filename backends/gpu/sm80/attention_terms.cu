@@ -1,5 +1,7 @@
 #include <array>
+#include <retape/backends/gpu/backend.hpp>
 #include <retape/backends/gpu/sm80/attention_terms.hpp>
+#include <retape/core/interfaces/primitives.hpp>
 
 namespace retape::detail::gpu {
 namespace {
@@ -125,15 +127,28 @@ bool can_arrange_terms(const AttentionArgs& args, int tile) {
   return args.visibility.query_offsets == nullptr && fits(args.mask) && fits(args.bias);
 }
 
-bool is_better_in_place(const View& bias) {
-  if (!bias || size_of(bias.dtype) != 2 || !is_aligned(bias.data, 4) || bias.strides[3] != 1 || bias.shape[3] % 2 != 0)
-    return false;
-  std::int64_t readings = 1;
+BiasInPlace::BiasInPlace(const View& bias) {
+  if (!bias || size_of(bias.dtype) != 2 || bias.strides[3] != 1) return;
+  constexpr std::int64_t kFewScores = 1 << 23;
+  View stored = bias;
+  bool has_whole_pairs = is_aligned(bias.data, 4) && bias.shape[3] % 2 == 0;
   for (int axis = 0; axis < 3; ++axis) {
-    if (bias.shape[axis] > 1 && bias.strides[axis] % 2 != 0) return false;
-    if (bias.strides[axis] == 0) readings *= bias.shape[axis];
+    has_whole_pairs &= bias.shape[axis] == 1 || bias.strides[axis] % 2 == 0;
+    if (bias.strides[axis] == 0) stored.shape[axis] = 1;
   }
-  return readings <= 2;
+  const bool is_small = bias.shape.numel() <= kFewScores;
+  if (has_whole_pairs && (is_small || bias.shape.numel() <= 2 * stored.shape.numel())) view = bias;
+  if (has_whole_pairs || !is_small) return;
+
+  // The spare element of each row lies beyond the keys, where scores are hidden.
+  Shape padded = stored.shape;
+  padded[3] = round_up(padded[3], 2);
+  view = {copy_.emplace(current_device(), 2 * padded.numel()).data(), bias.dtype, stored.shape,
+          contiguous_strides(padded)};
+  primitives().copy(view, stored);
+  view.shape = bias.shape;
+  for (int axis = 0; axis < 3; ++axis)
+    if (stored.shape[axis] == 1) view.strides[axis] = 0;
 }
 
 ArrangedTerms::ArrangedTerms(const AttentionArgs& args, TileOrder::Side rows, int tile) {

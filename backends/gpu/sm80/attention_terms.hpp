@@ -158,8 +158,17 @@ struct ScoreTerms {
   }
 };
 
-/// Whether load_in_place() can read a bias, and each element is read too seldom to repay rearranging it.
-bool is_better_in_place(const View& bias);
+/// A 16-bit bias for load_in_place(), where rearranging would not pay: each element is read at most twice, or the
+/// scores are few. Those few are copied if their rows do not consist of aligned pairs.
+class BiasInPlace {
+ public:
+  explicit BiasInPlace(const View& bias);
+
+  View view;  // absent if the bias is better rearranged
+
+ private:
+  std::optional<Buffer> copy_;
+};
 
 /// As ScoreTerms::load, from the bias itself. Queries are the rows.
 template <int Columns>

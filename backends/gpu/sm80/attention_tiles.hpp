@@ -3,8 +3,7 @@
 // How the tensor-core kernels cut attention into tiles, and which of those are visible.
 
 #include <retape/backends/gpu/attention/tiers.hpp>
-#include <retape/backends/gpu/kernel.hpp>
-#include <retape/core/interfaces/attention.hpp>
+#include <retape/backends/gpu/attention/views.hpp>
 
 namespace retape::detail::gpu {
 
@@ -120,53 +119,6 @@ __device__ __forceinline__ bool sequences_are_valid(const Visibility& visibility
   for (std::int64_t i = threadIdx.x; i < visibility.sequences(); i += blockDim.x) valid &= visibility.sequence(i).valid;
   if (!valid) flag.report();
   return __syncthreads_and(valid) != 0;
-}
-
-/// Whether every row of a [batch, heads, length, dim] view is made of whole, aligned 16-byte chunks.
-inline bool has_aligned_rows(const View& x) {
-  const auto chunk = static_cast<std::int64_t>(16 / size_of(x.dtype));
-  for (int axis = 0; axis < 3; ++axis)
-    if (x.shape[axis] > 1 && x.strides[axis] % chunk != 0) return false;
-  return is_aligned(x.data) && x.shape[3] % 8 == 0;
-}
-
-inline bool has_aligned_rows(const AttentionGradients& gradients) {
-  return has_aligned_rows(gradients.dout) && has_aligned_rows(gradients.dq) && has_aligned_rows(gradients.dk) &&
-         has_aligned_rows(gradients.dv);
-}
-
-/// Whether the gradient of a broadcast bias must be deterministic, which rules out atomic additions of floats.
-inline bool sums_bias_in_order(const AttentionGradients& gradients) {
-  const View& dbias = gradients.dbias;
-  for (int axis = 0; gradients.deterministic && dbias && axis < 4; ++axis)
-    if (dbias.strides[axis] == 0 && dbias.shape[axis] > 1) return true;
-  return false;
-}
-
-template <class T>
-__device__ __forceinline__ T* row_of(const View& x, std::int64_t batch, std::int64_t head, std::int64_t position) {
-  return x.as<T>() + batch * x.strides[0] + head * x.strides[1] + position * x.strides[2];
-}
-
-/// Indexes the statistics and dropout words, which are [batch, heads, length].
-__device__ __forceinline__ std::int64_t query_index(const AttentionArgs& args, std::int64_t batch, int head,
-                                                    std::int64_t position) {
-  return (batch * args.q.shape[1] + head) * args.q.shape[2] + position;
-}
-__device__ __forceinline__ std::int64_t key_index(const AttentionArgs& args, std::int64_t batch, int head,
-                                                  std::int64_t position) {
-  return (batch * args.q.shape[1] + head) * args.k.shape[2] + position;
-}
-
-/// The fast kernels mask and take maxima before they scale, which is right only for a positive scale.
-inline bool has_plain_scale(const AttentionArgs& args) {
-  const auto is_moderate = [](double x) { return x > 1e-12 && x < 1e12; };
-  return is_moderate(args.scale) && (args.softcap == 0 || is_moderate(args.softcap));
-}
-
-/// The query heads that share a KV head.
-constexpr int group_size(const AttentionArgs& args) {
-  return static_cast<int>(args.q.shape[1]) / static_cast<int>(args.k.shape[1]);
 }
 
 }  // namespace retape::detail::gpu

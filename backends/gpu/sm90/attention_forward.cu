@@ -312,10 +312,14 @@ __global__ void __launch_bounds__(Block::kThreads, 1) attention_forward_kernel(c
 }
 
 template <class Block>
-void run(const AttentionArgs& args) {
-  const bool in_place = is_better_in_place(args.bias);
+void run(AttentionArgs args) {
+  const BiasInPlace bias(args.bias);
+  const auto in_place = static_cast<bool>(bias.view);
   AttentionArgs to_arrange = args;
-  if (in_place) to_arrange.bias = {};
+  if (in_place) {
+    to_arrange.bias = {};
+    args.bias = bias.view;
+  }
   const ArrangedTerms arranged(to_arrange, TileOrder::Side::queries, Block::kQueries);
   const bool capped = args.softcap > 0;
   const GuestCounters counter(1);
