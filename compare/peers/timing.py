@@ -14,6 +14,7 @@ MOST_SETS = 128
 SAMPLE_SECONDS = 1e-3
 MOST_CALLS = 256
 LONG_SAMPLE_SECONDS = 5e-3
+SLOW_CALL_SECONDS = 0.02  # on a GPU such a call varies little, and the better of two will do
 FEWEST_SAMPLES = 5
 PROMPT_SECONDS = 2e-4
 PROMPT_PROBES = 3
@@ -93,7 +94,10 @@ def microseconds(on_gpu: bool, sets: int, call: Callable[[int], object], seconds
     step = repeated(on_gpu, sets, 1, call)
     with alone(on_gpu):
         one_call = max(min(seconds_of(on_gpu, step) for _ in range(2)), 1e-9)
-    calls = sets * math.ceil(min(SAMPLE_SECONDS / one_call, MOST_CALLS) / sets)
+    if on_gpu and one_call > SLOW_CALL_SECONDS:
+        return one_call * 1e6
+    # A long call's graph need not go through all the sets: the cache could only help the peer, and by very little.
+    calls = 1 if one_call > SAMPLE_SECONDS else sets * math.ceil(min(SAMPLE_SECONDS / one_call, MOST_CALLS) / sets)
     step = repeated(on_gpu, sets, calls, call)
     samples: list[float] = []
     spent = 0.0
