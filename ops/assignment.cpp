@@ -26,7 +26,7 @@ bool predates_capture(const Tensor& x) {
 
 /// Whether x is still a recipe that no other tensor sees. It can then become the result, and go on fusing.
 bool can_take_storage_of(const Tensor& x, const Tensor& result) {
-  if (!is_pending(x)) return false;
+  if (!is_pending(x) || context().written != nullptr) return false;  // recompute logs writes by their storage
   const auto lock = lock_fusion();
   const std::shared_ptr<Storage>& storage = x.state().storage;
   return is_only_a_recipe(x) && storage.use_count() - storage->references_from_recipes == 1 && x.is_contiguous() &&
@@ -46,8 +46,12 @@ const Tensor& assign(std::string_view name, Arithmetic op, const Tensor& x, cons
   };
   if (!needs_grad(x) && !needs_grad(other)) {
     const Tensor result = combined(x, y);
-    if (can_take_storage_of(x, result)) x.state().storage = result.state().storage;
-    else x.copy_(result);
+    if (can_take_storage_of(x, result)) {
+      result.state().storage->version = x.state().storage->version + 1;
+      x.state().storage = result.state().storage;
+    } else {
+      x.copy_(result);
+    }
     // x inherits the result's Cut mark, so that backward warns about a penalty summed from gradients without a history.
     if (!x.state().autograd) x.state().autograd = result.state().autograd;
     return x;

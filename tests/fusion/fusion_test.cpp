@@ -139,6 +139,21 @@ TEST_CASE("compound assignments to a pending value go on fusing, unless a view s
   CHECK(close(first, {3}));
 }
 
+TEST_CASE("recompute sees a compound assignment to a pending value", "[device]") {
+  const Tensor x = leaf({1, 2}, {2});
+  const Fuse fuse;
+  const Tensor count = zeros({}, x.options());
+  const auto counting = [&](const Tensor& h) {
+    count += 1;
+    return tanh(h);
+  };
+  sum(recompute(counting, x)).backward();
+  CHECK(close(count, {1}));
+
+  const auto writing = [&](const Tensor& h) { return (h += 1) * x; };
+  CHECK_THAT(error_of<AutogradError>([&] { recompute(writing, x.detach() * 2); }), contains("wrote to input 0"));
+}
+
 TEST_CASE("memory that a user can write is read at once") {
   const Fuse fuse;
   const Tensor x = ones({4});
