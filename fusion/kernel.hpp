@@ -10,7 +10,9 @@ Draft draft_of(Job& job);
 /// What the caller knows about the intermediate values of a kernel.
 struct Wishes {
   bool store_all = false;
-  const Storage* wanted = nullptr;            // the kernel only prepares for this one, so it may as well store it
+  /// The storage that was asked for, when this kernel computes something that it depends on. If the kernel computes
+  /// this storage on the way, it stores it, which saves a launch.
+  const Storage* wanted = nullptr;
   std::vector<const Storage*> temporaries{};  // never stored, as the caller holds them only for this write
 };
 

@@ -115,7 +115,8 @@ std::vector<std::shared_ptr<Storage>> readers_of(const Storage& storage, std::si
   for (const auto& weak : std::span(storage.readers).last(std::min(newest, storage.readers.size()))) {
     auto reader = weak.lock();
     if (!reader || !reader->recipe) continue;
-    // The reader may have got another recipe since. A cat never is such a later one, and may have thousands of inputs.
+    // The reader's recipe may have been replaced by one that no longer reads this storage. A cat skips the check: it
+    // never replaces another recipe, and may have thousands of inputs.
     const Recipe& recipe = *reader->recipe;
     if (recipe.is(Kind::cat) || std::ranges::count(recipe.inputs, &storage, &Source::storage) > 0)
       found.push_back(std::move(reader));

@@ -71,7 +71,8 @@ struct Reduction {
         x.device().is_gpu() && has_column_form && width <= kLongestLateRun && terms >= kFewTerms * width;
     if (width > 1 && width < terms && !gathers_runs && !sums_runs_late) return in_two_steps(*recipe, x, 0, count);
 
-    // The sums of a few row sums are a final stage already, which needs no partial sums of its own.
+    // A small column sum over a pending reduction runs like the second stage of a column sum: in one launch, without
+    // partial sums of its own.
     const Recipe* source = x.state().storage->recipe.get();
     recipe->adds_partial_sums = x.device().is_gpu() && has_column_form && width == 1 && source != nullptr &&
                                 source->is(Operation::Kind::reduce) && terms <= kMostFinalTerms &&

@@ -125,7 +125,9 @@ Tensor backward_formula(Backward& step, const Groups& groups) {
   const auto times_weight = [&](const Tensor& t) {
     return step.saved(1).defined() ? t * groups.per_channel(step.saved(1)) : t;
   };
-  // Fewer kernels read x and dy if the means over groups come straight from the terms, or else from the channels' sums.
+  // dx needs the group means of dy and of dy * normed. They are reduced straight from the elements where fusion can do
+  // that in a kernel that reads x and dy anyway. Otherwise they come from the per-channel sums that the weight's and
+  // the bias's gradients need.
   const bool from_terms = groups.fits_registers(x) || (groups.channels_last && Groups::fuses_on_gpu(x));
   const bool by_channel = !from_terms || !groups.channels_last;
   const Tensor for_bias = by_channel ? groups.channel_sums(dy) : dy,

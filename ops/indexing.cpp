@@ -80,7 +80,8 @@ Tensor triangle(const Tensor& x, std::int64_t diagonal, bool upper) {
                   upper ? right : zero.expand(right.shape())},
                  -1);
     }
-    // Each row of the mask is the same line, from one place earlier.
+    // The mask is a Toeplitz matrix: each row is the row above shifted right by one. So it is copied from a single
+    // line, read with a row stride of -1.
     const Tensor line = full({height + width}, !upper, {boolean}), mask = empty({height, width}, {boolean});
     raw_fill(line.slice(0, std::min(height + first + (upper ? 0 : 1), height + width), height + width), upper);
     primitives(x).copy(view(mask), {view(line).as<bool>() + height, boolean, mask.shape(), {-1, 1}});

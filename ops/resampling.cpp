@@ -169,7 +169,7 @@ Tensor adl_barrier::interpolate(const Tensor& x, const InterpolateOptions& optio
   const auto resize = [&](const Tensor& y, int axis, std::int64_t size) {
     const Nearest along_axis = line(y.size(axis), size);
     if (blends) return linear_blend(y, axis, size, along_axis.scale, options.align_corners);
-    // The width comes first, and then leaves nothing to do for the height.
+    // resized() asks for the width first. On a GPU that call resizes both axes, so the call for the height is a no-op.
     if (x.rank() == 4 && x.device().is_gpu() && x.size(3) != sizes[1] && size != y.size(axis))
       return nearest(y, axis - 1, line(x.size(2), sizes[0]), along_axis);
     return nearest(y, axis, along_axis);

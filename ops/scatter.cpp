@@ -84,7 +84,8 @@ Tensor last_arrivals(std::int64_t size, int axis, const Tensor& index) {
 Tensor put(const Tensor& x, int axis, const Tensor& index, const Argument& source) {
   const Tensor& values = source.tensor;
   const bool may_collide = values.defined() && index.numel() > 0 && index.size(axis) > 1;
-  // Where any arrival may win, all of them bring the last one's value.
+  // Of several values with one target, the last must win. Where the kernel writes in any order, each of them is first
+  // replaced by the last.
   const Tensor last = may_collide && !scatters_in_order(axis, index)
                           ? last_arrivals(x.size(axis), axis, compact(index, axis))
                           : Tensor{};
@@ -108,7 +109,8 @@ Tensor put(const Tensor& x, int axis, const Tensor& index, const Argument& sourc
 
 /// x combined with the values that are sent to each element, with no history.
 Tensor combined(BinaryOp op, const Tensor& x, int axis, const Tensor& index, const Tensor& values, bool include_self) {
-  const Argument start{op == BinaryOp::mul ? Tensor{} : values, 1};  // an extreme may as well start from any arrival
+  // Without include_self, a target starts from 1 for a product, and from any one of its values for a max or min.
+  const Argument start{op == BinaryOp::mul ? Tensor{} : values, 1};
   Tensor y = include_self ? raw_clone(x, x.options()) : assigned(x, axis, index, start);
   primitives(y).scatter_with(op, view(y), view(values), view(index), axis);
   return y;

@@ -90,8 +90,9 @@ Tensor place_of_kth(const Tensor& x, int axis, std::int64_t k) {
   return places.transpose(axis, -1).contiguous();
 }
 
-/// For each element, the product of the others that it was reduced with, by division. Undefined unless that is as right
-/// as multiplying them, which only the CPU can find out without waiting. f64 has the range for the product of many f32.
+/// For each element, the product of the other elements of its reduction, computed as the whole product over the
+/// element. Returns an undefined tensor if an element is 0 or a product is not finite, and on a GPU, where that test
+/// would synchronise. The products are in f64, which has the range for many f32 factors.
 Tensor quotients_of_products(const Tensor& x, const Shape& kept) {
   if (x.device().is_gpu() || x.dtype() != f32 || needs_grad(x)) return {};
   const Tensor exact = x.to(f64), products = raw_reduce(ReduceOp::prod, exact, kept, f64);

@@ -113,7 +113,8 @@ bool copy_cells(const View& out, const View& in, const Layout<2>& layout) {
 /// For a layout in which both views run along axis 0.
 void copy_tiles(const View& out, const View& in, Layout<2> layout, std::int64_t elements) {
   const std::int64_t width = std::max<std::int64_t>(layout.sizes[0], 1);
-  // A tile of a few short rows is mostly overhead. Tiles then run along the next axis, and each is repeated along this.
+  // If axes 0 and 1 are both short, a tile over them is mostly overhead. Tiles then span axes 0 and 2, and an inner
+  // loop steps along axis 1.
   const bool skips_axis =
       layout.rank > 2 && elements > 0 && width <= kTileSide && layout.sizes[1] < std::min(kShortRun, layout.sizes[2]);
   const std::int64_t repeats = skips_axis ? layout.sizes[1] : 1;
@@ -169,8 +170,8 @@ void CpuPrimitives::copy(const View& out, const View& in) {
 }
 
 void CpuPrimitives::copy_each(const View& out, std::int64_t step, const View& in, std::span<void* const> sources) {
-  // Threads that wrote neighbouring elements would compete for cache lines. A single thread here lets copy() use them
-  // all.
+  // With a small step, neighbouring sources write to the same cache lines, so each thread takes a long run of sources.
+  // If that leaves only one run, this loop is serial and copy() can use all the threads.
   const std::int64_t grain = std::max(grain_for(out.shape.numel()), 2 * kShortRun / std::max<std::int64_t>(step, 1));
   parallel_for(std::ssize(sources), grain, [&](std::int64_t begin, std::int64_t end) {
     View to = out, from = in;

@@ -82,7 +82,8 @@ T sum_of(T a, T b) {
   else return T(static_cast<float>(a) + static_cast<float>(b));
 }
 
-/// The table's entries that one of several threads owns: a range that about its share of a sample of the ids falls in.
+/// The range of table rows that thread `owner` updates. The bounds are quantiles of a sample of the ids, so that the
+/// threads get about equal work.
 std::pair<std::int64_t, std::int64_t> owned_entries(const View& ids, std::int64_t owner, std::int64_t owners) {
   if (owners == 1) return {0, INT64_MAX};
   std::array<std::int64_t, 64> sample;
@@ -102,7 +103,8 @@ void add_rows_in_place(const View& table, const View& rows, const View& ids) {
   const SpanKernel add = binary_kernel(BinaryOp::add, table.dtype);
   parallel_for(owners, 1, [=](std::int64_t owner, std::int64_t /*end*/) {
     const auto [lowest, end] = owned_entries(ids, owner, owners);
-    // Whose row comes next cannot be predicted, so each thread first lists its own without a branch.
+    // A branch on whether an id is in this thread's range would often be mispredicted, so the thread first collects the
+    // positions of its ids without branching.
     std::array<std::int64_t, Block::kSize> own;
     for (std::int64_t first = 0; first < count; first += Block::kSize) {
       std::size_t found = 0;

@@ -28,7 +28,7 @@ const Properties& properties();
 Device current_device();
 /// The cudaStream_t or hipStream_t, which differs while this thread captures.
 void* current_stream();
-/// The best tier that both the device and the context allow.
+/// The best tier that both the device and this thread's KernelLimit allow.
 inline Tier tier() { return std::min(properties().tier, modes().tier); }
 
 template <class A, class B>

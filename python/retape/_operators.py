@@ -178,7 +178,8 @@ def save_cross_entropy(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) 
 
 
 def differentiate_cross_entropy(ctx: Any, upstream: list[Tensor]) -> tuple[Tensor | None, ...]:
-    # The early gradient is handed on, so a second backward pass cannot have it.
+    # The gradient that forward computed is returned to autograd, which may overwrite it. So ctx forgets it, and a
+    # second backward pass computes the gradient again.
     saved, dlogits, ctx.early_gradient = list(ctx.saved_tensors), ctx.early_gradient, None
     early = dlogits is not None and upstream[0].stride() == (0,)
     dlogits = like(saved[0]) if dlogits is None else dlogits

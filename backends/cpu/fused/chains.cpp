@@ -19,7 +19,8 @@ Code by_dtype(DType dtype, Code for_f32, Code for_f16, Code for_bf16, Code for_b
   return dtype == f16 ? for_f16 : for_bf16;
 }
 
-/// The ops for a wide and for a scalar second operand, if the machine has its own.
+/// The strip interpreter's opcodes for a binary operation: one for a second operand with a value in each column, and
+/// one for a scalar. Empty if the operation has no opcode, and must call a kernel.
 std::optional<std::pair<Code, Code>> arithmetic_for(const Operation& operation) {
   if (operation.kind == Operation::Kind::compare) return {{Code::compare, Code::compare_scalar}};
   if (operation.kind == Operation::Kind::unary_backward && operation.unary == UnaryOp::exp)
@@ -53,7 +54,8 @@ class Linker {
       else if (instruction.kind == Kind::store) store(i);
       else reduce(i);
     }
-    // Each value was saved in case a later op would need it.
+    // Dead store elimination: values were stored to strips in case a later op read them. Drop the stores that no op
+    // reads.
     const std::vector<Link> all = links_;
     std::erase_if(links_, [&](const Link& link) {
       const auto reads_it = [&](const Link& other) {
@@ -166,7 +168,8 @@ bool fits_chain(const Schedule& schedule, int i) {
   if (instruction.kind != Kind::compute) return schedule.steps[i].has_dense_rows;
   using enum Operation::Kind;
   const Operation::Kind kind = instruction.operation.kind;
-  // A call runs faster over a whole tile, unless that leaves its rounding to passes of their own.
+  // An f32 function without an opcode stays out of chains, as its kernel is faster called once for a tile than once for
+  // each strip. In 16 bits it joins, because outside a chain rounding the result would take extra passes.
   if (kind == unary) return instruction.dtype != f32 || function_for(instruction.operation) != Code::call_unary;
   return kind != dropout && (kind != copy || instruction.dtype != boolean);
 }

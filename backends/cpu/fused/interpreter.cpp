@@ -119,7 +119,7 @@ class Interpreter {
             step.is_one_row ? 0 : columns_};
   }
 
-  /// The values as an instruction reads them that runs for each tile.
+  /// Instruction i's values as an operand over a whole tile. A number, or a value for each row, repeats along columns.
   TileValues broadcast(int i) const {
     if (steps_[i].is_wide) return place_of(i);
     return {place_of(i).data, code_[i].kind == Kind::number ? 0 : 1, true};

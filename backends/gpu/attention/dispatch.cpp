@@ -13,7 +13,8 @@ bool is_many_and_short(const AttentionArgs& args) {
          std::max(args.q.shape[2], args.k.shape[2]) <= kLongest * std::max<std::int64_t>(args.visibility.packed, 1);
 }
 
-/// Once their larger tiles are mostly full, the other kernels win on all but small problems.
+/// The kernel for short sequences wins if there are at most 64 queries or keys, which would leave the other kernels'
+/// larger tiles mostly empty, or if the whole problem is small.
 bool suits_short_forward(const AttentionArgs& args) {
   const std::int64_t tiles = args.q.shape.product(0, 2) * ceil_div(args.q.shape[2], 64);
   return std::min(args.q.shape[2], args.k.shape[2]) <= 64 || tiles <= 3 * properties().multiprocessors;

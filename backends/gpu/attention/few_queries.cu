@@ -264,7 +264,8 @@ __global__ void RETAPE_LAUNCH_BOUNDS(kBlock, kRows == 1 ? 2 : 1)
       for (int r = 0; r < kRows; ++r) {
         if (r >= count || offsets[r][i] == -INFINITY) continue;
         Row<T>& row = rows[r];
-        // Forward may have rounded a huge score otherwise, but no weight exceeds 1.
+        // The forward pass may have rounded a huge score differently, which can leave the exponent above 0. It is
+        // clamped, since a softmax weight is at most 1.
         const float exponent = fmaf(products[2 * r], scale, offsets[r][i]) - row.shift - row.lse;
         const float weight = fast_exp(exponent > 0 ? 0 : exponent), dscore = weight * (products[2 * r + 1] - row.delta);
         if (gradients.dbias && team.column == 0)
@@ -304,7 +305,8 @@ std::int64_t rounds_of_a_head(const AttentionArgs& args) {
   return ceil_div((args.k.shape[2] << lane_bits(args)) * kColumns * size_of(args.k.dtype), kBlock * kRoundBytes);
 }
 
-/// Adding up the parts takes about as long as a round.
+/// Into how many parts to split the keys, each with its own blocks, so as to fill the device. Merging the parts takes
+/// about as long as one round (an iteration of the loop over keys), so two rounds or fewer are not split.
 int parts_for(const AttentionArgs& args, std::int64_t blocks, int resident) {
   const std::int64_t rounds = rounds_of_a_head(args), room = resident * properties().multiprocessors;
   const std::int64_t wanted = rounds <= 2          ? 1
@@ -331,7 +333,9 @@ bool can_serve(const AttentionArgs& args) {
          has_aligned_rows(args.q) && has_aligned_rows(args.k) && has_aligned_rows(args.v) && has_aligned_rows(args.out);
 }
 
-/// The work grows with the rows, while that of tensor cores does not. Those are slowest to start in f32.
+/// Whether these kernels beat the tensor-core kernels even with several query rows to a KV head. Their time grows with
+/// the rows and the tensor cores' does not, so they win only on small problems. The limit is higher in f32, where the
+/// tensor-core kernels have the largest fixed cost.
 bool is_little_work(const AttentionArgs& args) {
   const std::int64_t rounds = args.k.shape.product(0, 2) * (rounds_of_a_head(args) + 1);
   return rounds <= (args.k.dtype == f32 ? 8 : 4) * properties().multiprocessors || tier() == Tier::portable;

@@ -276,7 +276,8 @@ class Writer {
       open_unrolled("for (int k = 0; k < kPacks; ++k)");
       line("const Index column = first_column + (k * kTeam + lane) * kPack;");
     }
-    // Of a whole row only the last packs can lie outside, and the others' addresses then differ by constants.
+    // A kernel that reduces rows holds a whole row, so only a thread's last pack can lie past the end. Testing only
+    // that pack lets the compiler address the others at constant offsets.
     const std::string_view test =
         program_.count(Kind::reduce_row) > 0 ? "k + 1 < kPacks || column < width" : "column < width";
     line("const bool inside = {};", tiling_.fills_width || tiling_.loops_over_row ? "true" : test);

@@ -314,7 +314,9 @@ bool normalise_whole_channels(const BatchNormArgs& args, const Columns& columns)
 template <class Access>
 void normalise(BatchNormArgs args) {
   using A = typename Access::Value;
-  constexpr int kRoundsOfALaunch = 3;  // a thread loads this many times while another kernel would start
+  // A launch costs about as much as this many iterations of a thread's loads. Up to that, the rows are not split among
+  // blocks, which can save the launch that merges the blocks' sums.
+  constexpr int kRoundsOfALaunch = 3;
   const Columns columns(args.x, Access::kWidth);
   if (normalise_whole_channels<Access>(args, columns)) return;
   const std::int64_t channels = args.x.shape[1], across = ceil_div(columns.count, columns.lanes);

@@ -147,7 +147,8 @@ __global__ void RETAPE_LAUNCH_BOUNDS(kBlock, 6) depthwise_elements(const RETAPE_
     const T* const factors = weight.as<T>() + pixel_offset(weight, {0, rows.first + m * g.y.tap_step, columns.first}) +
                              channel * weight.strides[1];
     const auto pixel = [&](int x) { return g.x.holds(left + x) ? row[x * stride] : T{}; };
-    // A run of taps shares its pixels if it slides.
+    // With kSlides (stride and dilation 1), neighbouring outputs' windows overlap, so each pixel is loaded once for all
+    // the taps that use it.
     constexpr int kTaps = kSlides ? 8 : 2, kLoads = kSlides ? kTaps + kStrip - 1 : kTaps * kStrip;
 #pragma unroll 1
     for (int done = 0; done < columns.count; done += kTaps) {

@@ -12,8 +12,9 @@ namespace retape::detail::gpu {
 struct Direct {
   static constexpr int kMostTerms = 256, kMostTaps = 15;
 
-  /// For a term, its tap and its offset in a window. For a window, its taps that lie inside the image, and its offset
-  /// there. The bits have a half for the rows and one for the columns.
+  /// The address of a term in a window is the sum of their offsets. `taps` has a bit for each filter row in its low
+  /// half, and for each filter column in its high half. A term sets the two bits of its tap, and a window those of the
+  /// taps inside the image, so a term reads padding unless the window has both of its bits.
   struct alignas(8) Place {
     int offset;
     unsigned taps;

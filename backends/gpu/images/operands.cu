@@ -100,7 +100,7 @@ void pack(const View& out, const View& image, int groups, const Windows& windows
   // Consecutive threads follow the source's contiguous axis. For a channels-first source they do so in pairs where
   // possible, so that their two chunks still fill a 32-byte sector of the output.
   const std::int64_t run = image.strides[1] == 1 || folds ? chunks : std::gcd(chunks, 2);
-  // Bands are only as tall as leaves every multiprocessor threads to run.
+  // Taller bands save address arithmetic but make fewer threads. This height leaves 1024 for each multiprocessor.
   const std::int64_t tallest = out.shape.numel() / width / (std::int64_t{1024} * properties().multiprocessors);
   const int band_rows = folds ? static_cast<int>(std::clamp<std::int64_t>(tallest, 1, 8)) : 1;
   const int bands = ceil_div(windows.y.outputs, band_rows);

@@ -246,7 +246,8 @@ void GpuPrimitives::add_rows(const View& table, const View& rows, const View& id
     }
   });
   if (searched) return;
-  // For short or few rows, the sort would take longer than atomic additions do. Those widen a whole 16-bit table.
+  // For short or few rows, atomic additions are faster than sorting the ids. But scatter_add sums a 16-bit table in an
+  // f32 buffer of the table's size, so a large 16-bit table takes the sort.
   const bool widens_much = size_of(table.dtype) < 4 && entries * width > 1 << 22;
   if (!modes().deterministic && !widens_much && (n * width <= 1 << 21 || (width <= 256 && size_of(table.dtype) >= 4)))
     return scatter_add(table, rows, {ids.data, i64, rows.shape, {1, 0}}, 0);

@@ -17,7 +17,7 @@ constexpr int kMostColumns = 32, kResident = 4, kLinesEach = 8;
 template <class T>
 using Total = std::conditional_t<std::is_integral_v<T>, std::uint64_t, double>;
 
-/// The few steps that one thread takes from a Total need no more than f32 for a 16-bit result.
+/// The type in which a thread adds its few elements to a Total. For a 16-bit result f32 is accurate enough.
 template <class T>
 using Stepping = std::conditional_t<sizeof(T) == 2, float, Total<T>>;
 
@@ -324,7 +324,8 @@ void scan(T* out, const T* in, std::int64_t outer, std::int64_t n, std::int64_t 
     return;
   }
   const int column_bits = bits_for(inner, bits_for(kMostColumns, 64));
-  // Of many rows a warp takes one each, which wastes less at their ends.
+  // With many short rows, each row is scanned in steps of one warp's elements rather than a whole block's, so fewer
+  // threads idle past the row's end.
   const bool by_warp = inner == 1 && outer >= kResident * properties().multiprocessors * kThreads / 32 && n < 2 * kTile;
   const int step_bits =
       bits_for(std::max<std::int64_t>(n, kEach), bits_for(by_warp ? 32 * kEach : kTile, 64) - column_bits);

@@ -37,7 +37,8 @@ struct Pair {
   IndexedAxis axis;
 };
 
-/// The indices along the axis, if a value gives way to later ones with the same index. Otherwise their count is 0.
+/// The count and stride of the indices along the scatter axis. A thread skips its write if a later index has the same
+/// target, so that the last value wins. A count of 0 turns that search off, and then any value may win.
 struct Rivals {
   int count;
   std::int64_t stride;

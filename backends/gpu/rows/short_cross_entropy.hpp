@@ -10,7 +10,8 @@
 
 namespace retape::detail::gpu {
 
-/// A block's rows in shared memory. Rows of an even number of whole packs are a pack apart, against bank conflicts.
+/// A block's rows in shared memory. If a row is an even number of packs wide, one pack of padding follows it, to avoid
+/// bank conflicts.
 template <class T>
 struct RowTile {
   static constexpr int kBlock = 256, kPacksOfAThread = 4, kSize = kPackSize<T>;

@@ -9,7 +9,8 @@ namespace {
 
 constexpr int kCountingBlock = 1024;
 
-/// Writes one over the sum of the terms, or 0 for no sum. Several blocks write their own sums instead.
+/// Sums term(value) over the values. A single block writes 1 / sum to `factor`, or 0 if the sum is 0. With several
+/// blocks, each writes its partial sum to `sums`, for a second launch to finish.
 template <class Term>
 __global__ void __launch_bounds__(kCountingBlock)
     mean_factor_kernel(float* factor, std::int64_t* sums, const std::int64_t* values, std::int64_t count, Term term) {

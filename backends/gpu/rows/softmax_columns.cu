@@ -14,7 +14,8 @@ namespace {
 
 constexpr int kBlock = 256;
 
-/// A pass has a Summary of a column, and turns it into a function from an element of `in`, and of dy, to its result.
+/// Forward and Backward each describe a pass down a column. term() gives one element's Summary, finished() completes
+/// the column's merged Summary, and result() computes an output element from that, the input element and dy.
 struct Forward {
   using Summary = Exponentials;
   static constexpr bool kHasUpstream = false;

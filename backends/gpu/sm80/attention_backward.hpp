@@ -38,11 +38,12 @@ inline int key_splits(const AttentionArgs& args, std::int64_t blocks) {
   return static_cast<int>(std::clamp<std::int64_t>(std::min(fitting, args.k.shape[2] / kFewestKeys), 1, +kMostSplits));
 }
 
-/// For want of has_room_for_widest_tiles().
+/// For f32 heads wider than 128, on a device whose shared memory is too small for PairedLayout.
 template <class T, int Dim>
 using TwoWarpLayout = Layout<T, Dim, 1, 16, true, WarpProducts, 2>;
 
-/// f32 tiles leave room for few blocks, so pairs of warps help where a multiprocessor has only one.
+/// f32 tiles take so much shared memory that few blocks fit a multiprocessor. Here two warps share each band of rows,
+/// which adds parallelism when a multiprocessor runs only one block.
 template <class T, int Dim>
 using PairedLayout = Layout<T, Dim, 1, 4096 / Dim, true, WarpProducts, 4, true>;
 inline bool pairs_warps(const View& kept) {

@@ -51,7 +51,8 @@ bool splits_keys(const AttentionArgs& args) {
   const std::int64_t tiles = args.q.shape.product(0, 2) * ceil_div(args.q.shape[2], 64), keys = args.k.shape[2];
   if (args.visibility.query_offsets != nullptr || tiles > properties().multiprocessors) return false;
   if (args.q.dtype == f32) return keys >= (widest_head(args) > 128 ? 48 : 128);
-  // One block of wgmma is as fast as several of these.
+  // On Hopper, splitting the keys means giving up the wgmma kernel, one block of which is as fast as several mma.sync
+  // blocks. So it takes more keys to pay off.
   const std::int64_t keys_for_a_tile = tier() == Tier::hopper ? (widest_head(args) > 128 ? 56 : 28) : 0;
   return 2 * tiles <= properties().multiprocessors && keys >= std::max<std::int64_t>(1024, keys_for_a_tile * tiles);
 }

@@ -98,7 +98,8 @@ class Plan {
 
   void time_algorithms(const GemmArgs& args) {
     constexpr int kRounds = 3;
-    // In f32 the timing only guards against a lock, so that results do not change from one run to the next for less.
+    // In f32, timing serves only to avoid a split-k kernel that waits on a lock. Another algorithm must be 2.5 times as
+    // fast as the first choice, so that timing noise does not change the results from run to run.
     const double worth_changing = args.a.dtype == f32 ? 0.4 : 0.985;
     timed_ = true;
     std::optional<Buffer> spare;  // the timed runs write here, so that c keeps its sum

@@ -396,7 +396,8 @@ void run_for_shape(const AttentionArgs& args, const AttentionGradients& gradient
 
 bool serves_attention(const AttentionArgs& args, const AttentionGradients& gradients) {
   if (args.softcap > 0 && (args.bias || args.dropout.query_words != nullptr)) return false;
-  // The kernels for wide heads and for f32 have one block walk all the keys for dQ, where that of mma.sync splits them.
+  // For wide heads and for f32, one block walks all the keys to compute a tile of dQ. With few query tiles and many
+  // keys that leaves the device idle, so the mma.sync kernel, which splits the keys among blocks, is faster.
   const std::int64_t tiles = args.q.shape.product(0, 2) * ceil_div(args.q.shape[2], kGroupRows);
   if ((args.q.dtype == f32 || widest_head(args) > 128) && args.k.shape[2] >= 1024 &&
       tiles <= properties().multiprocessors / 4)
