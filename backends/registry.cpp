@@ -1,6 +1,7 @@
 #include <retape/backends/cpu/backend.hpp>
 #include <retape/backends/gpu/backend.hpp>
 #include <retape/core/collectives.hpp>
+#include <retape/core/trace_ranges.hpp>
 
 namespace retape::detail {
 
@@ -18,6 +19,11 @@ std::unique_ptr<DeviceReducer> start_device_reducer(ProcessGroup& /*group*/, Dev
   why_not = "this build has no NCCL";
   return nullptr;
 }
+#endif
+
+#ifndef RETAPE_WITH_NVTX  // with it, backends/gpu/vendor/nvtx.cpp defines these
+void open_trace_range(const char* /*name*/) {}
+void close_trace_range() noexcept {}
 #endif
 
 }  // namespace retape::detail

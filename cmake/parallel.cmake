@@ -28,7 +28,7 @@ if(RETAPE_GPU_BACKEND STREQUAL cuda)
   find_path(RETAPE_NVTX_INCLUDE nvtx3/nvToolsExt.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
   if(RETAPE_NVTX_INCLUDE)
     target_include_directories(retape SYSTEM PRIVATE ${RETAPE_NVTX_INCLUDE})
-    set_property(SOURCE debug/profiler.cpp APPEND PROPERTY COMPILE_DEFINITIONS RETAPE_WITH_NVTX)
+    set_property(SOURCE backends/gpu/vendor/nvtx.cpp backends/registry.cpp APPEND PROPERTY COMPILE_DEFINITIONS RETAPE_WITH_NVTX)
   endif()
 endif()
 

@@ -5,25 +5,14 @@
 #include <ostream>
 #include <retape/core/check.hpp>
 #include <retape/core/deferral.hpp>
+#include <retape/core/trace_ranges.hpp>
 #include <retape/debug/debug.hpp>
 #include <retape/io/file.hpp>
 #include <set>
 #include <utility>
 
-#ifdef RETAPE_WITH_NVTX
-#include <nvtx3/nvToolsExt.h>
-#endif
-
 namespace retape::nn {
 namespace {
-
-#ifdef RETAPE_WITH_NVTX
-void open_range(const std::string& name) { nvtxRangePushA(name.c_str()); }
-void close_range() { nvtxRangePop(); }
-#else
-void open_range(const std::string& /*name*/) {}
-void close_range() {}
-#endif
 
 struct Call {
   std::string op, module;
@@ -113,13 +102,13 @@ class Profiler::Recorder final : public detail::Observer {
     call.kernel = std::exchange(context.kernel, {});
     calls_.push_back(std::move(call));
     open_.push_back(calls_.size() - 1);
-    open_range(calls_.back().op);
+    detail::open_trace_range(calls_.back().op.c_str());
   }
 
   void close() noexcept {
     detail::Context& context = detail::context();
     if (context.capture != nullptr || open_.empty()) return;
-    close_range();
+    detail::close_trace_range();
     Call& call = calls_[open_.back()];
     open_.pop_back();
     const std::string_view earlier_kernel = std::exchange(call.kernel, context.kernel);
