@@ -73,11 +73,11 @@ void transfer(const Tensor& destination, const Tensor& source) {
   else backend(source).download(to, from, bytes);
 }
 
-/// On the CPU, checks a deferred gather's indices at once, by gathering from a broadcast byte.
+/// On the CPU a bad index throws from the op that was given it, even if the gather itself is deferred.
 void check_indices(const Tensor& index, std::int64_t size) {
-  const Tensor list = raw_contiguous(index), nothing = empty({list.numel()}, {u8});
-  primitives(list).gather(view(nothing), view(alias(empty({}, {u8}), {size}, {0}, 0)), view_as(list, nothing.shape()),
-                          0);
+  const Tensor list = raw_contiguous(index);
+  for (const std::int64_t value : std::span(view(list).as<std::int64_t>(), list.numel()))
+    if (value < 0 || value >= size) fail<IndexError>("index {} is out of range for an axis of size {}", value, size);
 }
 
 /// x's axes from the outermost in memory to the innermost, or none if that would reorder the axes that are kept.

@@ -1,6 +1,6 @@
 #include <algorithm>
 #include <limits>
-#include <retape/core/context.hpp>
+#include <retape/core/require.hpp>
 #include <retape/ops/attention_problem.hpp>
 #include <retape/ops/autocast_policy.hpp>
 #include <retape/ops/creation.hpp>
@@ -19,17 +19,19 @@ using detail::AttentionProblem;
 constexpr double kHidden = -std::numeric_limits<double>::infinity();
 constexpr std::int64_t kFar = std::int64_t{1} << 61;  // sums of a few such distances do not overflow
 
-/// Looking the values up in a table raises IndexError outside [0, most], without reading them back.
-Tensor checked(const Tensor& values, std::int64_t most) {
-  const detail::ScopedValue unfused(detail::modes().fuse, false);  // or a result that nobody uses would not be checked
-  return index_select(arange(most + 1, {.device = values.device()}), 0, values);
+/// `keys` is a number, or a tensor with each sequence's number of keys.
+Tensor checked_lengths(const Tensor& lengths, const auto& keys) {
+  detail::require<IndexError>((lengths >= 0) & (lengths <= keys),
+                              "a key length is negative or exceeds the number of keys");
+  return lengths;
 }
 
 Tensor packed_lengths(const Tensor& offsets, std::int64_t total) {
-  const std::int64_t count = offsets.numel() - 1;
-  checked(offsets.slice(0, 0, 1), 0);
-  checked(offsets, total);
-  return checked(offsets.slice(0, 1, count + 1) - offsets.slice(0, 0, count), total);
+  const Tensor starts = offsets.slice(0, 0, offsets.numel() - 1), ends = offsets.slice(0, 1, offsets.numel());
+  detail::require<IndexError>(offsets.slice(0, 0, 1) == 0, "the first sequence offset is not 0");
+  detail::require<IndexError>((starts <= ends) & (ends <= total),
+                              "a sequence offset decreases or exceeds the number of tokens");
+  return ends - starts;
 }
 
 /// Each query's first and last visible key and its diagonal, as indices into k that broadcast to [batch, 1, queries,
@@ -45,7 +47,7 @@ KeyRanges batch_ranges(const AttentionProblem& problem, const AttentionOptions& 
   ranges.diagonal = arange(start, start + problem.queries, 1, {.device = device}).reshape({1, 1, problem.queries, 1});
   if (options.query_start.defined())
     ranges.diagonal = ranges.diagonal + per_item(clamp(options.query_start, -kFar, kFar));
-  if (options.key_lengths.defined()) ranges.last = per_item(checked(options.key_lengths, problem.keys) - 1);
+  if (options.key_lengths.defined()) ranges.last = per_item(checked_lengths(options.key_lengths, problem.keys) - 1);
   return ranges;
 }
 
@@ -59,11 +61,7 @@ KeyRanges packed_ranges(const AttentionProblem& problem, const AttentionOptions&
   };
   const Tensor queries = packed_lengths(options.query_offsets, problem.queries);
   const Tensor keys = packed_lengths(options.key_offsets, problem.keys);
-  Tensor lengths = keys;
-  if (options.key_lengths.defined()) {
-    lengths = checked(options.key_lengths, problem.keys);
-    checked(keys - lengths, problem.keys);
-  }
+  const Tensor lengths = options.key_lengths.defined() ? checked_lengths(options.key_lengths, keys) : keys;
   Tensor start = options.top_left ? zeros_like(keys) : keys - queries;
   if (options.query_start.defined()) start = clamp(options.query_start, -kFar, kFar);
   const Tensor first = per_query(options.key_offsets);
