@@ -47,10 +47,10 @@ inline namespace RETAPE_KERNEL_TARGET {
 using Lanes = float;
 inline constexpr int kPackSize = 8;
 #else
-using Lanes [[gnu::vector_size(32)]] = float;
-using Words [[gnu::vector_size(32)]] = std::uint32_t;
-using Shorts [[gnu::vector_size(32)]] = std::uint16_t;
-inline constexpr int kPackSize = 16;  // two vectors, so that every instruction set passes a pack in the same way
+using Lanes [[gnu::vector_size(32)]] = float;           // a 32-byte vector of them; on a GPU, one float
+using Words [[gnu::vector_size(32)]] = std::uint32_t;   // a 32-byte vector of them
+using Shorts [[gnu::vector_size(32)]] = std::uint16_t;  // a 32-byte vector of them
+inline constexpr int kPackSize = 16;  // two vectors, so that all instruction sets pass a pack alike; 8 on a GPU
 #endif
 
 /// kPackSize floats that one thread works on at once. A float converts to a pack of that value.
@@ -167,7 +167,7 @@ RETAPE_KERNEL Pack exp(Pack x) {
 
 #else
 
-/// One thread has the whole row.
+/// This thread's share of a row starts here and advances by column_step(). On the CPU one thread has the whole row.
 RETAPE_KERNEL std::int64_t first_column() { return 0; }
 RETAPE_KERNEL std::int64_t column_step() { return kPackSize; }
 
