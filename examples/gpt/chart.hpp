@@ -1,16 +1,13 @@
 #pragma once
 
+#include <retape/compare/chart.hpp>
 #include <string>
 #include <vector>
 
 namespace gpt {
 
-struct Point {
-  double step = 0;
-  double loss = 0;
-};
-
-/// An SVG picture of both curves.
-std::string loss_chart(const std::vector<Point>& training, const std::vector<Point>& validation);
+/// An SVG picture of both curves of loss against step.
+std::string loss_chart(const std::vector<retape::chart::Point>& training,
+                       const std::vector<retape::chart::Point>& validation);
 
 }  // namespace gpt

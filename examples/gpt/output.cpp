@@ -153,7 +153,7 @@ void Output::save(const std::vector<nn::CheckpointPart>& parts, const Position& 
   if (held_log_) rt::io::write_file(folder_ / kLogFile, *held_log_);
   held_log_.reset();
 
-  std::vector<Point> training, validation;
+  std::vector<rt::chart::Point> training, validation;
   read_log(folder_ / kLogFile, [&](const std::string&, double step, double train_loss, std::optional<double> val_loss) {
     training.push_back({step, train_loss});
     if (val_loss) validation.push_back({step, *val_loss});

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <numbers>
+#include <retape/compare/chart.hpp>
 #include <retape/retape.hpp>
 
 #include "common/cli.hpp"
@@ -62,40 +63,24 @@ double relative_error(const Temperature& model, rt::Device device) {
 
 /// An SVG picture of the temperature along the rod at four times: lines are exact, and dots are the network's.
 std::string plot(const Temperature& model, rt::Device device, double error) {
-  const auto across = [](double x) { return 70 + 500 * x; };
-  const auto down = [](double u) { return 370 - 250 * u; };
-  std::string svg = fmt::format(
-      R"svg(<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 680 430" font-family="sans-serif" font-size="14">
-<rect width="680" height="430" fill="white"/>
-<text x="70" y="30">Heat in a rod: exact (lines) and learnt (dots). Relative error {:.2f}%</text>
-<text x="320" y="415" text-anchor="middle">position x</text>
-<text transform="translate(22 220) rotate(-90)" text-anchor="middle">temperature u</text>
-)svg",
-      100 * error);
-  for (const double tick : {0.0, 0.25, 0.5, 0.75, 1.0}) {
-    svg += fmt::format(R"(<path d="M70 {1}H570M{0} 370V70" stroke="#ddd"/>
-<text x="{0}" y="390" text-anchor="middle">{2}</text><text x="62" y="{1}" dy="5" text-anchor="end">{2}</text>
-)",
-                       across(tick), down(tick), tick);
-  }
+  namespace chart = rt::chart;
   constexpr std::array kTimes{0.0, 0.15, 0.4, 1.0};
-  constexpr std::array kColours{"#b2182b", "#d9760b", "#1b7837", "#2166ac"};
+  constexpr std::array kColours{chart::kRed, chart::kOrange, chart::kGreen, chart::kBlue};
   const Tensor x = rt::linspace(0, 1, 101, {.device = device}).unsqueeze(1);
+  std::vector<chart::Series> curves;
   for (std::size_t curve = 0; curve < kTimes.size(); ++curve) {
     const Tensor t = rt::full_like(x, kTimes[curve]);
     const std::vector<double> xs = x.to_vector<double>(), truth = exact(x, t).to_vector<double>();
     const std::vector<double> learnt = model(x, t).to_vector<double>();
-    std::string line, dots;
+    curves.push_back({fmt::format("t = {}", kTimes[curve]), kColours[curve]});
     for (std::size_t i = 0; i < xs.size(); ++i) {
-      line += fmt::format("{:.1f},{:.1f} ", across(xs[i]), down(truth[i]));
-      if (i % 4 == 0) dots += fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="3"/>)", across(xs[i]), down(learnt[i]));
+      curves.back().line.push_back({xs[i], truth[i]});
+      if (i % 4 == 0) curves.back().dots.push_back({xs[i], learnt[i]});
     }
-    svg += fmt::format(R"(<g fill="{0}"><polyline points="{1}" fill="none" stroke="{0}"/>{2}
-<text x="590" y="{3}">t = {4}</text></g>
-)",
-                       kColours[curve], line, dots, 90 + 24 * curve, kTimes[curve]);
   }
-  return svg + "</svg>\n";
+  return chart::line_chart(
+      fmt::format("Temperature in a rod: exact (lines) and learnt (dots). Relative error {:.2f}%", 100 * error),
+      "position x", chart::round_axis(0, 1, 0.1), chart::round_axis(0, 1.1, 0.1), curves);
 }
 
 }  // namespace

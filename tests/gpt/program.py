@@ -77,7 +77,7 @@ class Training(Case):
             tolerance = 1e-4 if result["dtype"] == "f32" else 2e-2
             self.assertAlmostEqual(self.train(f"--steps 12 {variant}")["val_loss"], result["val_loss"], delta=tolerance)
         self.assertTrue(json.loads(self.read("trace.json"))["traceEvents"])
-        self.assertEqual(len(ElementTree.fromstring(self.read("run/loss.svg")).findall("{*}polyline")), 2)
+        self.assertEqual(len(ElementTree.fromstring(self.read("run/loss.svg")).findall(".//{*}polyline")), 2)
 
         sample = [PROGRAM, "sample", "--model", "run", "--tokens", "70", "--prompt"]
         written = self.execute([*sample, "Zoë"], check=True).stdout

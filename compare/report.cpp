@@ -3,79 +3,18 @@
 
 #include <algorithm>
 #include <cmath>
-#include <retape/compare/markup.hpp>
+#include <retape/compare/chart.hpp>
 #include <retape/compare/wording.hpp>
 #include <set>
 
 namespace retape::compare {
-namespace detail {
 namespace {
 
-constexpr const char* kBlue = "#2166ac";
+using namespace chart;
+using namespace detail;
+
 constexpr const char* kLightBlue = "#92c5de";
-constexpr const char* kOrange = "#d9730d";
-constexpr const char* kGreen = "#1b7837";
 constexpr const char* kLightGreen = "#a6dba0";
-constexpr const char* kGrid = "#e3e3e3";
-constexpr const char* kInk = "#333";
-
-constexpr double kWidth = 480;  // still legible when a phone scales it down
-constexpr double kLineHeight = 17;
-
-/// Breaks text into lines of at most `room` bytes, at spaces where it has any.
-std::vector<std::string_view> wrapped(std::string_view text, std::size_t room) {
-  std::vector<std::string_view> lines;
-  while (text.size() > room) {
-    std::size_t end = text.rfind(' ', room);
-    if (end == std::string_view::npos || end == 0) end = room;
-    while (end > room - 3 && (text[end] & 0xC0) == 0x80) --end;  // not inside a character
-    lines.push_back(text.substr(0, end));
-    text.remove_prefix(text[end] == ' ' ? end + 1 : end);
-  }
-  lines.push_back(text);
-  return lines;
-}
-
-/// A drawing under a heading, which takes as many lines as it needs.
-class Canvas {
- public:
-  explicit Canvas(std::string heading) : heading_(std::move(heading)) {}
-
-  void text(double x, double y, std::string_view words, const char* anchor = "start") {
-    markup_ +=
-        fmt::format("\n<text x=\"{:.1f}\" y=\"{:.1f}\" text-anchor=\"{}\">{}</text>", x, y + 4, anchor, escaped(words));
-  }
-  void line(double x1, double y1, double x2, double y2, const char* colour, double width = 1, bool dashed = false) {
-    markup_ += fmt::format(R"(<path d="M{:.1f} {:.1f}L{:.1f} {:.1f}" stroke="{}" stroke-width="{}"{}/>)", x1, y1, x2,
-                           y2, colour, width, dashed ? R"( stroke-dasharray="5 4")" : "");
-  }
-  void dot(double x, double y, const char* colour) {
-    markup_ += fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="3" fill="{}"/>)", x, y, colour);
-  }
-  std::string finish(double height) const {
-    std::string lines;
-    double top = 3;
-    for (const std::string_view line : wrapped(heading_, 46))
-      lines += fmt::format(R"(<text x="10" y="{}" font-size="14" font-weight="bold">{}</text>)", top += kLineHeight,
-                           escaped(line));
-    return fmt::format(R"(<svg xmlns="http://www.w3.org/2000/svg" width="{0}" height="{1}" viewBox="0 0 {0} {1}" )"
-                       R"(role="img" aria-label="{2}" font-family="sans-serif" font-size="12" fill="{3}">)"
-                       R"svg(<rect width="100%" height="100%" fill="white"/>{4}<g transform="translate(0 {5})">{6})svg"
-                       "\n</g></svg>\n",
-                       kWidth, top + height, escaped(heading_), kInk, lines, top, markup_);
-  }
-
- private:
-  std::string heading_, markup_;
-};
-
-/// Maps values to pixels logarithmically.
-struct LogAxis {
-  double least, most, from, to;
-  double operator()(double value) const {
-    return from + (to - from) * std::log(value / least) / std::log(most / least);
-  }
-};
 
 /// What a chart takes for the size of a row: one axis of its shape, or else its number of elements.
 struct SizeMeasure {
@@ -126,41 +65,30 @@ std::string size_chart(const std::vector<Row>& rows, const SizeMeasure& size, bo
   const auto exponent = [&](const Row& row) { return std::log(value(row)) / std::log(base); };
   const int lowest = static_cast<int>(std::floor(exponent(std::ranges::min(rows, {}, value))));
   const int highest = static_cast<int>(std::floor(exponent(std::ranges::max(rows, {}, value)))) + 1;
-  const LogAxis x{size(rows.front()), size(rows.back()), 84, kWidth - 34};
-  const LogAxis y{std::pow(base, lowest), std::pow(base, highest), 266, 54};
-
-  Canvas canvas(fmt::format("{}: {}", title(rows[0], false), memory ? "peak memory" : "time"));
+  Axis x{.logarithmic = true}, y{.logarithmic = true};
+  for (const Row& row : rows) x.ticks.push_back({size(row), size_text(size(row))});
   for (int power = lowest; power <= highest; ++power) {
     const double tick = std::pow(base, power);
-    canvas.line(x.from - 10, y(tick), x.to + 10, y(tick), kGrid);
-    canvas.text(x.from - 16, y(tick), memory ? bytes_text(tick) : time_text(tick), "end");
+    y.ticks.push_back({tick, memory ? bytes_text(tick) : time_text(tick)});
   }
-  double labelled = 0;
-  for (const Row& row : rows)
-    if (x(size(row)) - labelled > 52) canvas.text(labelled = x(size(row)), 280, size_text(size(row)), "middle");
-  canvas.text((x.from + x.to) / 2, 300, size.label, "middle");
 
-  for (const int series : {0, 1, 2, 3, 4, 5}) {
-    const bool naive = series >= 2, automatic = series >= 4, backward = series % 2 == 1;
-    const char* colour = automatic ? kGreen : naive ? kOrange : kBlue;
-    const Row* previous = nullptr;
+  std::vector<Series> series;
+  for (const int kind : {0, 1, 2, 3, 4, 5}) {
+    const bool naive = kind >= 2, automatic = kind >= 4, backward = kind % 2 == 1;
+    Series own{.colour = automatic ? kGreen : naive ? kOrange : kBlue, .dashed = !backward};
     for (const Row& row : rows) {
       if (row.naive != naive || row.automatic != automatic || row.backward != backward) continue;
-      if (previous != nullptr)
-        canvas.line(x(size(*previous)), y(value(*previous)), x(size(row)), y(value(row)), colour, 2, !backward);
-      canvas.dot(x(size(row)), y(value(row)), colour);
-      previous = &row;
+      own.name = fmt::format("{} {}", variant_name(row), pass_name(row));
+      own.line.push_back({size(row), value(row)});
     }
-    if (previous == nullptr) continue;
-    const double left = automatic ? 310 : naive ? 160 : 10, top = backward ? 34 : 18;
-    canvas.line(left, top, left + 23, top, colour, 2, !backward);
-    canvas.text(left + 28, top, fmt::format("{} {}", variant_name(*previous), pass_name(*previous)));
+    own.dots = own.line;
+    if (!own.line.empty()) series.push_back(std::move(own));
   }
-  return canvas.finish(320);
+  return line_chart(fmt::format("{}: {}", title(rows[0], false), memory ? "peak memory" : "time"), size.label, x, y,
+                    series);
 }
 
-}  // namespace
-
+/// Charts of time and of memory against size, for each op that was run at several sizes.
 std::string size_charts(const std::vector<Row>& rows) {
   std::map<std::string, std::vector<Row>> groups;
   for (const Row& row : rows)
@@ -176,10 +104,52 @@ std::string size_charts(const std::vector<Row>& rows) {
   return charts;
 }
 
-}  // namespace detail
+constexpr std::string_view kHead = R"(<!DOCTYPE html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>retape: fused against naive</title>
+<style>
+body { font: 15px/1.5 sans-serif; color: #222; background: white; max-width: 1200px; margin: 2em auto; padding: 0 1em }
+svg { max-width: 100%; height: auto; vertical-align: top }
+.scroll { overflow-x: auto }
+table { border-collapse: collapse; width: 100%; font-size: 13px; font-variant-numeric: tabular-nums }
+th, td { padding: 2px 8px; text-align: right; white-space: nowrap }
+tr > :is(:nth-child(-n+2), :nth-child(n+11)) { text-align: left }
+td:last-child { white-space: normal; min-width: 17em }
+p { overflow-wrap: anywhere }
+th[colspan] { white-space: normal; background: #eef2f6; padding: 5px 8px }
+.naive { color: #666 }
+.wrong { color: #b2182b; font-weight: bold }
+</style>
+<h1>Fused against naive</h1>
+)";
+
+constexpr std::string_view kKey = R"(<p>The <b>error</b> is the norm of the difference from a float64 reference over the
+reference's norm, for the worst output or gradient. <b>Max diff</b> is the largest difference from the naive variant.
+<b>Auto</b> is the naive variant under automatic fusion.
+Times are medians, and a speed-up's range comes from their quartiles. <b>Peak</b> counts outputs, gradients and scratch;
+<b>saved</b> is what is kept for backward. The <b>rate</b> counts the least work that the op needs, and <b>ceiling</b>
+gives it as a share of what a large copy or matrix product reached on this device.</p>
+</html>
+)";
+
+std::string html_table(const std::vector<Row>& rows) {
+  std::string text =
+      fmt::format("<div class=\"scroll\"><table>\n<tr><th>{}</th></tr>\n", fmt::join(kColumns, "</th><th>"));
+  for (const Row& row : rows) {
+    if (!row.backward && !row.naive)
+      text += fmt::format("<tr><th colspan=\"{}\">{}</th></tr>\n", kColumns.size(), escaped(title(row)));
+    text += fmt::format("<tr class=\"{}\">", row.status == Status::wrong ? "wrong" : variant_name(row));
+    for (const std::string& cell : cells(row)) text += fmt::format("<td>{}</td>", escaped(cell));
+    text += "</tr>\n";
+  }
+  return text + "</table></div>\n";
+}
+
+}  // namespace
 
 std::string svg(const std::vector<Row>& rows) {
-  using namespace detail;
   constexpr double kLeft = 124, kSpan = 200, kPitch = 18;
   std::vector<Row> bars = rows;
   std::erase_if(bars, [](const Row& row) { return !row.speedup; });
@@ -215,6 +185,19 @@ std::string svg(const std::vector<Row>& rows) {
     canvas.text(x(std::max(speedup.high, 1.0)) + 6, y, speedup_text(speedup, false));
   }
   return canvas.finish(y + 20);
+}
+
+std::string html(const std::vector<Row>& rows) {
+  std::string page(kHead);
+  if (!rows.empty()) page += fmt::format("<p>Measured on {}.</p>\n", escaped(rows[0].device.description()));
+  if (!passed(rows)) page += "<p class=\"wrong\">Some results are wrong:</p>\n";
+  for (const Row& row : rows)
+    if (row.status == Status::wrong)
+      page += fmt::format("<p><b>{}, {} {}:</b> {}</p>\n", escaped(title(row)), variant_name(row), pass_name(row),
+                          escaped(row.fault));
+  page += svg(rows);
+  if (const std::string charts = size_charts(rows); !charts.empty()) page += "<h2>By size</h2>\n" + charts;
+  return page.append("<h2>Measurements</h2>\n").append(html_table(rows)).append(kKey);
 }
 
 }  // namespace retape::compare
