@@ -22,7 +22,8 @@ import timing
 import torch
 import torch_runs
 import workers
-from sweep_draws import FAMILIES, FIXED, Dice, Draw, enlarged
+from sweep_draws import COMMON_FAMILIES, FIXED, Dice, Draw, enlarged
+from sweep_rarer_draws import RARER_FAMILIES
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -30,6 +31,7 @@ Function = Callable[[list[Tensor]], Any]
 Sets = list[list[Tensor]]
 Timer = Callable[[], dict[str, float]]  # gives the microseconds of each pass
 Job = tuple[int, int | dict[str, Any]]  # a seed, and the number of a draw or a case of the table
+FAMILIES = COMMON_FAMILIES * 11 + RARER_FAMILIES * 4  # one for each draw of a seed
 NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "float64": "f64", "int64": "i64", "int32": "i32"}
 NAMES |= {"uint8": "u8", "bool": "bool"}
 # Among hundreds of timings, the worst would otherwise be a moment's noise. So both sides of a loss are timed again.
@@ -90,8 +92,10 @@ def describe(x: Tensor) -> dict[str, Any]:
     return layout | {"address": x.data_ptr(), "dtype": dtype, "differentiable": x.requires_grad}
 
 
-def function_of(draw: Draw) -> Function:
-    return eval(f"lambda x: ({draw.expression})", {"torch": torch, "F": torch.nn.functional, "n": draw.numbers})
+def function_of(draw: Draw, expression: str | None = None) -> Function:
+    names = {"torch": torch, "F": torch.nn.functional, "n": draw.numbers} | draw.names
+    function: Function = eval(f"lambda x: ({expression or draw.expression})", names)
+    return function
 
 
 def outputs_of(function: Function, x: list[Tensor]) -> list[Tensor]:
@@ -176,7 +180,7 @@ def peer_timer(options: argparse.Namespace, draw: Draw, way: str, sets: Sets, up
     function = function_of(draw)
     if way == "compile":
         torch.compiler.reset()
-        function = torch.compile(function, dynamic=False)
+        function = torch.compile(function_of(draw, draw.compiled), dynamic=False)
     if way == "channels_last":
         sets, upstream = in_channels_last(sets, upstream)
 
@@ -184,7 +188,7 @@ def peer_timer(options: argparse.Namespace, draw: Draw, way: str, sets: Sets, up
         def call(i: int) -> object:
             return results_of(function, sets[i], seeds)
 
-        return timing.microseconds(options.device == "cuda", len(sets), call, options.seconds, draw.op == "conv2d")
+        return timing.microseconds(options.device == "cuda", len(sets), call, options.seconds, "conv" in draw.op)
 
     def time_passes() -> dict[str, float]:
         with sdpa_kernel(BACKENDS[way]) if way in BACKENDS else contextlib.nullcontext():
@@ -250,7 +254,8 @@ def compare(options: argparse.Namespace, seed: int, draw: Draw) -> Findings:
         request = {"op": draw.op, "numbers": draw.numbers, "sets": inputs, "upstream": seeds, "gpu": on_gpu}
         if "error" in (reply := retape.ask(request | {"results": actual})):
             raise RetapeError(reply["error"])
-        error, limit = max(map(error_of, actual, expected)), 2e-3 if draw.label.startswith("f32") else 4e-2
+        error = 0 if draw.is_random else max(map(error_of, actual, expected))
+        limit = 2e-3 if draw.label.startswith("f32") else 4e-2
         if error > limit:
             error = max(map(error_of, actual, exact_results(function, x, upstream)))
         if error > limit:
@@ -319,7 +324,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, nargs="+", default=[1])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--library", type=Path, default=Path("build/lib/libretape-sweep.so"))
-    parser.add_argument("--draws", type=int, default=96, help="calls at the sizes of real models")
+    parser.add_argument("--draws", type=int, default=len(FAMILIES), help="calls at the sizes of real models")
     parser.add_argument("--no-table", action="store_true", help="leave out the table's cases")
     parser.add_argument(
         "--no-compile", action="store_true", help="leave out torch.compile, which takes most of the time"

@@ -28,6 +28,9 @@ class Draw:
     expression: str  # PyTorch's, in the inputs x and the numbers n
     numbers: list[int] | None = None  # None for a case of the table
     ways: list[str] = field(default_factory=lambda: ["eager"])  # to run the expression; the fastest counts
+    names: dict[str, Any] = field(default_factory=dict)  # more that the expression may use
+    compiled: str | None = None  # what torch.compile gets instead of the expression
+    is_random: bool = False  # the two sides draw other numbers, so only the tests check the results
 
 
 class Dice(random.Random):
@@ -205,7 +208,7 @@ def along_an_axis(dice: Dice) -> Draw:
     )
 
 
-FAMILIES = [attention, attention, row_op, row_op, product, image_op, group_norm, indexing, along_an_axis]
+COMMON_FAMILIES = [attention, attention, row_op, row_op, product, image_op, group_norm, indexing, along_an_axis]
 # The cases that docs/performance.md gives beside the grid of retape-compare.
 FIXED = [
     attention_of("bf16", (32, 12, 512, 64), 12, 512, "padding"),

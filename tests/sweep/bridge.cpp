@@ -27,9 +27,23 @@ Tensor attend(const Tensors& x, const Numbers& n) {
   return attention(x[0], x[1], x[2], options);
 }
 
+Tensor attend_variant(const Tensors& x, const Numbers& n) {
+  return attention(x[0], x[1], x[2],
+                   {.causal = true,
+                    .window = n[0],
+                    .dropout = static_cast<double>(n[2]) / 100,
+                    .softcap = static_cast<double>(n[1]),
+                    .sinks = x.size() > 3 ? x[3] : Tensor{}});
+}
+
+Tensors rotate(const Tensors& x, const Numbers& n) {
+  const auto [q, k] = rope(x[0], x[1], {.interleaved = n[0] != 0});
+  return {q, k};
+}
+
 #define DRAWN(...) [](const Tensors& x, [[maybe_unused]] const Numbers& n) { return outputs(__VA_ARGS__); }
 
-/// compare/peers/sweep_draws.py draws their arguments.
+/// compare/peers/sweep_draws.py and sweep_rarer_draws.py draw their arguments.
 const std::map<std::string, Tensors (*)(const Tensors&, const Numbers&)> kDrawn{
     {"attention", DRAWN(attend(x, n))},
     {"softmax", DRAWN(softmax(x[0], static_cast<int>(n[0])))},
@@ -51,6 +65,22 @@ const std::map<std::string, Tensors (*)(const Tensors&, const Numbers&)> kDrawn{
     {"topk", DRAWN(topk(x[0], n[0]).values)},
     {"cumsum", DRAWN(cumsum(x[0], static_cast<int>(n[0])))},
     {"sum", DRAWN(sum(x[0], static_cast<int>(n[0])))},
+    {"attention_variant", DRAWN(attend_variant(x, n))},
+    {"rope", rotate},
+    {"conv1d_with_bias", DRAWN(conv1d(x[0], x[1], x[2], {n[0], n[1], n[2], n[3]}))},
+    {"conv2d_with_bias", DRAWN(conv2d(x[0], x[1], x[2], {n[0], n[1], n[2], n[3]}))},
+    {"conv_transpose1d_with_bias", DRAWN(conv_transpose1d(x[0], x[1], x[2], {n[0], n[1]}))},
+    {"conv_transpose2d_with_bias", DRAWN(conv_transpose2d(x[0], x[1], x[2], {n[0], n[1]}))},
+    {"adaptive_avg_pool2d", DRAWN(adaptive_avg_pool2d(x[0], n[0]))},
+    {"adaptive_max_pool2d", DRAWN(adaptive_max_pool2d(x[0], n[0]))},
+    {"bilinear2d",
+     DRAWN(interpolate(x[0], {.scale_factor = static_cast<double>(n[0]), .mode = Interpolation::bilinear}))},
+    {"max_pool1d", DRAWN(max_pool1d(x[0], n[0]))},
+    {"avg_pool1d", DRAWN(avg_pool1d(x[0], n[0]))},
+    {"unfold", DRAWN(x[0].unfold(-1, n[0], n[0] / 2).contiguous())},
+    {"einsum", DRAWN(einsum(std::string(n.begin(), n.end()), x))},
+    {"dropout", DRAWN(dropout(x[0], static_cast<double>(n[0]) / 100))},
+    {"linear_cross_entropy", DRAWN(linear_cross_entropy(x[0], x[1], x[2]))},
 };
 
 Tensor example_of(const Input& input, std::uint64_t seed) {
