@@ -10,6 +10,7 @@ using detail::autocasting;
 using detail::Cast;
 using detail::kAnyOrder;
 using detail::Rows;
+using detail::widened;
 
 void check_swiglu(const Tensor& gate, const Tensor& up) {
   detail::check_rows("gate", gate);
@@ -28,6 +29,47 @@ bool promotes(const Tensor& x, const Tensor& bias) {
   return autocasting() && bias.defined() && bias.dtype() != detail::accumulator_dtype(x.dtype());
 }
 
+/// The formula's results from one generated kernel, also outside Fuse. Inside it they stay pending, and fuse further.
+template <class Formula>
+std::vector<Tensor> generated(const Formula& formula) {
+  const bool stays_pending = detail::modes().fuse;
+  const detail::ScopedValue fused(detail::modes().fuse, true);
+  const NoGrad no_grad;
+  detail::context().kernel = "generated";
+  std::vector<Tensor> results = formula();
+  for (const Tensor& result : results)
+    if (!stays_pending) detail::view(result);
+  return results;
+}
+
+Tensor swiglu_forward(const Tensor& gate, const Tensor& up) {
+  // Without gradients, the formula can fuse with the kernel that computes its inputs, such as a one-row linear.
+  const bool joins_producer =
+      detail::is_pending(gate) && !needs_grad(gate) && !needs_grad(up) && detail::fuses_reductions(gate.device());
+  if (joins_producer || !detail::row_kernels(gate).has_swiglu()) {
+    return generated(
+        [&] { return std::vector{detail::raw_contiguous((silu(widened(gate)) * widened(up)).to(gate.dtype()))}; })[0];
+  }
+  Tensor y = empty(gate.shape(), gate.options());
+  if (y.numel() > 0) detail::row_kernels(y).swiglu(Rows(y), Rows(gate), Rows(up));
+  return y;
+}
+
+/// The gradients of gate and up.
+std::vector<Tensor> swiglu_backward(const Tensor& dy, const Tensor& gate, const Tensor& up) {
+  if (!detail::row_kernels(dy).has_swiglu()) {
+    return generated([&] {
+      const Tensor wide_dy = widened(dy), wide_gate = widened(gate);
+      const Tensor dgate = detail::raw_unary_backward(detail::UnaryOp::silu, wide_dy * widened(up), wide_gate);
+      return std::vector{dgate.to(dy.dtype()), (wide_dy * silu(wide_gate)).to(dy.dtype())};
+    });
+  }
+  std::vector gradients{empty(dy.shape(), dy.options()), empty(dy.shape(), dy.options())};
+  if (dy.numel() > 0)
+    detail::row_kernels(dy).swiglu_backward(Rows(gradients[0]), Rows(gradients[1]), Rows(dy), Rows(gate), Rows(up));
+  return gradients;
+}
+
 }  // namespace
 
 Tensor swiglu(const Tensor& gate, const Tensor& up) {
@@ -35,25 +77,15 @@ Tensor swiglu(const Tensor& gate, const Tensor& up) {
   if (detail::modes().naive) return naive::swiglu(gate, up);
   const detail::OpScope scope("swiglu");
   check_swiglu(gate, up);
-  // Without gradients, the plain formula can fuse with the kernel that computes its inputs, such as a one-row linear.
-  if (detail::is_pending(gate) && !needs_grad(gate) && !needs_grad(up) && detail::fuses_reductions(gate.device()))
-    return detail::raw_contiguous((silu(detail::widened(gate)) * detail::widened(up)).to(gate.dtype()));
-  const Tensor y = empty(gate.shape(), gate.options());
-  if (y.numel() > 0) detail::row_kernels(y).swiglu(Rows(y), Rows(gate), Rows(up));
+  const Tensor y = swiglu_forward(gate, up);
 
   record(
       "swiglu", {gate, up}, {y}, {gate, up},
       [](Backward& step) {
         const auto twin = [](const std::vector<Tensor>& x) { return std::vector{naive::swiglu(x[0], x[1])}; };
         if (step.creates_graph()) return step.differentiate({step.saved(0), step.saved(1)}, twin);
-        const Tensor& dy = step.grad();
-        Tensor dgate = empty(dy.shape(), dy.options()), dup = empty(dy.shape(), dy.options());
-        if (dy.numel() > 0) {
-          detail::row_kernels(dy).swiglu_backward(Rows(dgate), Rows(dup), Rows(dy), Rows(step.saved(0)),
-                                                  Rows(step.saved(1)));
-        }
-        step.give(0, std::move(dgate));
-        step.give(1, std::move(dup));
+        std::vector<Tensor> gradients = swiglu_backward(step.grad(), step.saved(0), step.saved(1));
+        for (const int i : {0, 1}) step.give(i, std::move(gradients[i]));
       },
       kAnyOrder);
   return y;
@@ -75,7 +107,7 @@ Tensor bias_gelu(const Tensor& x, const Tensor& bias, const GeluOptions& options
   constexpr std::int64_t kFewRows = 16, kPack = 8;
   const bool is_odd = x.numel() <= kFewRows * x.size(-1) || x.size(-1) % kPack != 0;
   if (is_odd && x.device().is_gpu() && detail::fuses_reductions(x.device()))
-    return gelu(detail::widened(x) + detail::widened(bias), options).to(x.dtype()).contiguous();
+    return gelu(widened(x) + widened(bias), options).to(x.dtype()).contiguous();
   const Tensor y = empty(x.shape(), x.options()), dense_bias = detail::raw_contiguous(bias);
   if (y.numel() > 0) detail::row_kernels(y).bias_gelu(Rows(y), Rows(x), detail::view(dense_bias), options.tanh);
 

@@ -75,9 +75,11 @@ class RowKernels {
   /// Contiguous values of any shape and floating dtype, times one number in the accumulator dtype.
   virtual void scale(const GradientSink& out, const View& values, const View& factor) = 0;
 
-  virtual void swiglu(const View& y, const View& gate, const View& up) = 0;
-  virtual void swiglu_backward(const View& dgate, const View& dup, const View& dy, const View& gate,
-                               const View& up) = 0;
+  /// A backend needs kernels for SwiGLU only if fusion cannot generate them as well.
+  virtual bool has_swiglu() const { return false; }
+  virtual void swiglu(const View& /*y*/, const View& /*gate*/, const View& /*up*/) {}
+  virtual void swiglu_backward(const View& /*dgate*/, const View& /*dup*/, const View& /*dy*/, const View& /*gate*/,
+                               const View& /*up*/) {}
   /// The bias is contiguous, in x's dtype or f32.
   virtual void bias_gelu(const View& y, const View& x, const View& bias, bool tanh) = 0;
   virtual void bias_gelu_backward(const View& dx, const GradientSink& dbias, const View& dy, const View& x,

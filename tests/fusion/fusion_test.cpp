@@ -365,6 +365,21 @@ TEST_CASE("a group norm with its activation takes few kernels in either order of
   }
 }
 
+TEST_CASE("swiglu is one generated kernel in each pass, also outside Fuse", "[gpu]") {
+  const Tensor both = randn({9, 2, 40}, here(bf16)), dy = randn({9, 40}, here(bf16));
+  const Tensor gate = both.select(1, 0).requires_grad_(), up = both.select(1, 1).requires_grad_();
+  const std::int64_t before = detail::context().launches;
+  const Tensor y = swiglu(gate, up);
+  CHECK(detail::context().launches - before == 1);
+  CHECK(last_kernel() == "generated");
+  const std::vector<Tensor> found = gradients({y}, {gate, up}, {dy});
+  CHECK(detail::context().launches - before == 2);
+  const Tensor exact = (silu(gate.to(f32)) * up.to(f32)).to(bf16);
+  CHECK(identical(y, exact));
+  const std::vector<Tensor> expected = gradients({exact}, {gate, up}, {dy});
+  for (const int i : {0, 1}) CHECK(identical(found[i], expected[i]));
+}
+
 TEST_CASE("a product of one row takes its norm, activation and residual along", "[gpu]") {
   const DType dtype = GENERATE(f32, bf16);
   const Tensor x = randn({1, 1, 96}, here(dtype)), gain = randn({96}, here(dtype)), bias = randn({96}, here(dtype));

@@ -319,6 +319,7 @@ class Kernels final : public ScalarRowKernels {
   void cross_entropy(const CrossEntropyArgs& args) override {
     run(args.logits, [&]<class T>(T) { HWY_NAMESPACE::cross_entropy<T>(args); });
   }
+  bool has_swiglu() const override { return true; }
   void swiglu(const View& y, const View& gate, const View& up) override {
     run(y, [&]<class T>(T) {
       if (!wastes_lanes(y)) return HWY_NAMESPACE::swiglu<T>(y, gate, up);

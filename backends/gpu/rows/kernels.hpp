@@ -15,8 +15,6 @@ class GpuRowKernels final : public RowKernels {
   void mean_factor(const View& factor, const View& target, std::int64_t ignore_index) override;
   void cross_entropy(const CrossEntropyArgs& args) override;
   void scale(const GradientSink& out, const View& values, const View& factor) override;
-  void swiglu(const View& y, const View& gate, const View& up) override;
-  void swiglu_backward(const View& dgate, const View& dup, const View& dy, const View& gate, const View& up) override;
   void bias_gelu(const View& y, const View& x, const View& bias, bool tanh) override;
   void bias_gelu_backward(const View& dx, const GradientSink& dbias, const View& dy, const View& x, const View& bias,
                           bool tanh) override;

@@ -14,31 +14,6 @@ __device__ __forceinline__ float activation_backward(float dy, float x) {
   return unary_backward<kOp, float, FastMath>(dy, x);
 }
 
-/// The inputs are gate and up. Backward also reads dy, and writes dgate to `out` and dup to `dup`.
-template <class T>
-struct SwiGlu : RowKernel<T, 2, 3> {
-  static constexpr int kBlocks = 2;
-  Matrix<T> dup;
-
-  static int turns() { return 1; }
-  bool is_aligned_otherwise() const { return dup.has_aligned_rows(); }
-
-  template <class Team>
-  __device__ __forceinline__ void operator()(Team& team) const {
-    for (team.start(); team.next(); team.refill()) {
-      team.each_pack([&](int k) {
-        const Pack<T> gate = team.raw(0, k), up = team.raw(1, k);
-        const auto gated = team.map([&](int i) { return activation<UnaryOp::silu>(gate[i]); });
-        if (dup.data == nullptr) return team.write(this->out, k, team.map([&](int i) { return gated[i] * up[i]; }));
-        const Pack<T> dy = team.raw(2, k);
-        const auto dgate = team.map([&](int i) { return activation_backward<UnaryOp::silu>(dy[i] * up[i], gate[i]); });
-        team.write(this->out, k, dgate);
-        team.write(dup, k, team.map([&](int i) { return dy[i] * gated[i]; }));
-      });
-    }
-  }
-};
-
 /// Its inputs are x, and for backward dy.
 template <class T, bool kBackward>
 struct BiasGelu : RowKernel<T, 2, kBackward ? 2 : 1> {
@@ -77,23 +52,6 @@ struct BiasGelu : RowKernel<T, 2, kBackward ? 2 : 1> {
 };
 
 }  // namespace
-
-void GpuRowKernels::swiglu(const View& y, const View& gate, const View& up) { swiglu_backward(y, {}, {}, gate, up); }
-
-void GpuRowKernels::swiglu_backward(const View& dgate, const View& dup, const View& dy, const View& gate,
-                                    const View& up) {
-  // Rows without gaps are one long row, which is made of whole packs whatever their width.
-  const auto is_dense = [](const View& x) { return !x || x.strides[0] == x.shape[1]; };
-  const bool joins = gate.shape[1] % 8 != 0 && gate.shape.numel() < 1 << 30 &&
-                     std::ranges::all_of(std::array{dgate, dup, dy, gate, up}, is_dense);
-  dispatch_float(gate.dtype, [&]<class T>(T) {
-    const auto rows = [&](const View& x) {
-      return Matrix<T>(joins && x ? View{x.data, x.dtype, {1, x.shape.numel()}, {0, 1}} : x);
-    };
-    launch_rows(SwiGlu<T>{{{rows(gate), rows(up), rows(dy)}, rows(dgate)}, rows(dup)},
-                joins ? Shape{1, gate.shape.numel()} : gate.shape);
-  });
-}
 
 void GpuRowKernels::bias_gelu(const View& y, const View& x, const View& bias, bool tanh) {
   dispatch_float(x.dtype, [&](auto zero) {
