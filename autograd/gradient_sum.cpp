@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <retape/autograd/gradient_sum.hpp>
-#include <retape/core/capture_state.hpp>
 #include <retape/core/context.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/core/raw.hpp>
 #include <utility>
 
@@ -36,14 +36,9 @@ void add_in_place(const Tensor& sum, const Tensor& term) {
 }
 
 /// A graph that adds to a 16-bit gradient in place is accurate only if that gradient is zero when it is replayed.
-void assume_zero_at_replay(const AutogradState& leaf, CaptureState& capture) {
-  const auto zeroes_it = [&](const auto& mark) { return mark.second == leaf.zeroed_version; };
-  if (leaf.grad_arrived()) {
-    capture.needs_eager_run = true;  // the running sum must outlive the graph, so an eager run allocates it
-  } else if (std::ranges::none_of(capture.marks, zeroes_it)) {
-    capture.assumptions.emplace_back(
-        [storage = leaf.grad.state().storage, zeroed = leaf.zeroed_version] { return storage->version == *zeroed; });
-  }
+void assume_zero_at_replay(const AutogradState& leaf) {
+  if (leaf.grad_arrived()) require_uncaptured_run();  // which allocates the running sum
+  else assume_zeroed(leaf.grad.state().storage, leaf.zeroed_version);
 }
 
 /// Adds to the leaf's f32 running sum, and rounds the result into grad. Anyone may have written to grad since the last
@@ -129,8 +124,8 @@ GradientSum begin_leaf_sum(AutogradState& leaf) {
   // Only accumulating a 16-bit grad over several passes needs the f32 running sum. A pass that adds to zeros has none.
   if (size_of(leaf.grad.dtype()) == 2) {
     Tensor& running = leaf.running_sum;
-    if (CaptureState* capture = context().capture) {
-      if (!running.defined()) assume_zero_at_replay(leaf, *capture);
+    if (is_capturing()) {
+      if (!running.defined()) assume_zero_at_replay(leaf);
     } else if (!leaf.grad_arrived()) {
       if (is_private(running)) running = {};  // otherwise a graph uses it
     } else if (!running.defined()) {

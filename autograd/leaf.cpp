@@ -1,9 +1,9 @@
 #include <retape/autograd/graph.hpp>
 #include <retape/autograd/leaf.hpp>
 #include <retape/autograd/tape.hpp>
-#include <retape/core/capture_state.hpp>
 #include <retape/core/check.hpp>
 #include <retape/core/memory_order.hpp>
+#include <retape/core/ordering.hpp>
 #include <utility>
 
 namespace retape {
@@ -16,11 +16,10 @@ AutogradState& leaf_state(const Tensor& leaf, std::string_view action) {
                         leaf.state().autograd->record->name, action == "grad" ? "; ask gradients() for it" : "");
   std::shared_ptr<AutogradState>& state = leaf.state().autograd;
   if (!state || state->cut != Cut::none)
-    state = std::make_shared<AutogradState>(
-        AutogradState{.type = {leaf.shape(), leaf.options()},
-                      .leaf = leaf.shared_state(),
-                      .wanted = false,
-                      .made_in_step = context().capture != nullptr || context().in_step});
+    state = std::make_shared<AutogradState>(AutogradState{.type = {leaf.shape(), leaf.options()},
+                                                          .leaf = leaf.shared_state(),
+                                                          .wanted = false,
+                                                          .made_in_step = is_in_step()});
   return *state;
 }
 
@@ -66,7 +65,7 @@ void mark_grad_zeroed(const Tensor& leaf) {
   const Storage* storage = state.grad.state().storage.get();
   if (!state.zeroed_version) state.zeroed_version = std::make_shared<std::uint64_t>();
   *state.zeroed_version = storage->version;
-  if (CaptureState* capture = context().capture) capture->marks.emplace_back(storage, state.zeroed_version);
+  note_zeroed(*storage, state.zeroed_version);
 }
 
 void on_grad_ready(const Tensor& leaf, std::function<void()> hook) {

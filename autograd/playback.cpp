@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <retape/autograd/playback.hpp>
-#include <retape/core/capture_state.hpp>
 #include <retape/core/check.hpp>
 #include <retape/core/deferral.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/core/warn.hpp>
 #include <utility>
 
@@ -172,7 +172,7 @@ std::vector<Tensor> Playback::run(const std::vector<Tensor>& results, std::vecto
   }
   for (; !tape_.empty(); tape_.pop_back()) visit(tape_.back());
   compute_pending(Pending::accumulations);
-  join_branch();
+  await_background_work();
   if (sources_ == nullptr) return {};
 
   std::unordered_map<const AutogradState*, Tensor> at_ends;

@@ -49,7 +49,7 @@ std::vector<Tensor> run_and_log_writes(const Function& function, const std::vect
                                        std::vector<WeakTensor>& written) {
   std::vector<Tensor> log, outputs;
   {
-    const ScopedValue logging(context().written, &log);
+    const ScopedValue logging(write_log(), &log);
     outputs = function(inputs);
   }
   for (const Tensor& x : log) {
@@ -59,7 +59,7 @@ std::vector<Tensor> run_and_log_writes(const Function& function, const std::vect
         fail<AutogradError>("recompute: the function wrote to input {} {} in place, so it cannot be run again", i,
                             inputs[i].shape());
     written.emplace_back(x);
-    if (context().written != nullptr) context().written->push_back(x);
+    if (write_log() != nullptr) write_log()->push_back(x);
   }
   return outputs;
 }

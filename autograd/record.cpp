@@ -2,9 +2,9 @@
 #include <array>
 #include <atomic>
 #include <retape/autograd/graph.hpp>
-#include <retape/core/capture_state.hpp>
 #include <retape/core/check.hpp>
 #include <retape/core/memory_order.hpp>
+#include <retape/core/ordering.hpp>
 
 namespace retape {
 

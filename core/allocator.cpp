@@ -3,10 +3,10 @@
 #include <map>
 #include <mutex>
 #include <retape/core/allocator.hpp>
-#include <retape/core/capture_state.hpp>
 #include <retape/core/check.hpp>
 #include <retape/core/device_table.hpp>
 #include <retape/core/guest.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/core/raw.hpp>
 #include <set>
 #include <unordered_map>
@@ -245,9 +245,8 @@ Heap& heap(Device device) {
 }
 
 const std::shared_ptr<Pool>& current_pool(Device device) {
-  const CaptureState* capture = context().capture;
-  if (capture == nullptr || capture->device != device) return heap(device).shared_pool;
-  return capture->on_branch ? capture->branch_pool : capture->pool;
+  const std::shared_ptr<Pool>* captured = pool_of_capture(device);
+  return captured != nullptr ? *captured : heap(device).shared_pool;
 }
 
 void* allocate(Pool& pool, Device device, std::size_t bytes) {

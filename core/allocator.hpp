@@ -10,6 +10,9 @@ namespace retape::detail {
 /// A cache of free blocks. Each device has one, and each captured graph has its own.
 class Pool;
 std::shared_ptr<Pool> make_pool(Device device);
+/// Null, unless larger shapes have made a graph's pool grow far beyond its peak. The new pool starts with one segment
+/// that holds that peak.
+std::shared_ptr<Pool> replacement_if_outgrown(const Pool& pool);
 
 /// Device memory from the caching allocator, aligned to 256 bytes and never null. Kernels take their scratch here.
 class Buffer {

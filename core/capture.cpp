@@ -5,6 +5,7 @@
 #include <retape/core/capture_state.hpp>
 #include <retape/core/check.hpp>
 #include <retape/core/deferral.hpp>
+#include <retape/core/random.hpp>
 #include <retape/core/warn.hpp>
 
 namespace retape {
@@ -120,18 +121,17 @@ struct Recordings::Recording {
     random = empty({2}, {i64, device});
     state = {.device = device,
              .pool = shares ? (*sibling)->state.pool : make_pool(device),
-             .random_at_start = random_state(),
-             .random_on_device = view(random).as<std::uint64_t>(),
+             .random = {random_state().draws, view(random).as<std::uint64_t>()},
              .branch_pool = shares ? (*sibling)->state.branch_pool : make_pool(device)};
     const std::int64_t references_before = references_to_pools();
     // The first run's blocks would otherwise lie idle beside the graph's own.
     device.release_cached_memory();
     const ScopedValue rewind(generator(), random_state());
-    const ScopedValue capturing(context().capture, &state);
+    const ScopedValue capturing(current_step().capture, &state);
     backend(device).begin_capture();
     try {
       outcome = Outcome::of(function, arguments);
-      join_branch();
+      await_background_work();
     } catch (...) {
       backend(device).end_capture();
       throw;
@@ -140,7 +140,7 @@ struct Recordings::Recording {
     keeps_tensors = references_to_pools() > references_before;
     for (const auto& other : all)
       if (keeps_tensors && other.get() != this && other->state.pool == state.pool) other->discard();
-    draws = random_state().draws - state.random_at_start.draws;
+    draws = random_state().draws - state.random.first_draw;
     std::erase_if(state.marks, [&](const auto& mark) {
       return !state.uses.contains(mark.first) || *mark.second != mark.first->version;
     });
@@ -191,7 +191,7 @@ Tensors Recordings::call(const Tensors& arguments) const {
 /// An argument that requires a gradient has a new tape at each call, and its backward runs later on the host. A graph
 /// can repeat neither, so the function is simply called.
 Tensors Recordings::call_with_gradients(const Tensors& arguments) const {
-  if (backend(device_).can_capture() && context().capture == nullptr)
+  if (backend(device_).can_capture() && !is_capturing())
     warn_once(
         "capture: an argument requires a gradient, so the step is called and not replayed; detach() it if it can be");
   Tensors moved;
@@ -209,7 +209,7 @@ Tensors Recordings::run(const Tensors& arguments) {
   const auto function = [this](const Tensors& handles) { return call(handles); };
   const auto run_on = [&](const Tensors& copies) { return Outcome::of(function, copies).deliver(copies, arguments); };
   // A step inside another one becomes part of the outer graph.
-  if (context().capture != nullptr) return run_on(copies_on(device_, arguments));
+  if (is_capturing()) return run_on(copies_on(device_, arguments));
 
   const bool can_capture = backend(device_).can_capture();
   const auto found = std::ranges::find_if(recordings_, [&](const auto& known) { return known->serves(arguments); });
@@ -225,7 +225,7 @@ Tensors Recordings::run(const Tensors& arguments) {
     return results;
   }
   if (!can_capture) {
-    const ScopedValue in_step(context().in_step, true);
+    const ScopedValue in_step(current_step().on_cpu, true);
     return run_on(copies_on(device_, arguments));
   }
 

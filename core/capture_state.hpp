@@ -1,17 +1,15 @@
 #pragma once
 
+// Private to capture.cpp and ordering.cpp. All other code goes through ordering.hpp.
+
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <retape/core/random.hpp>
-#include <retape/core/storage.hpp>
-#include <retape/core/tensor.hpp>
+#include <retape/core/ordering.hpp>
 #include <unordered_map>
 #include <vector>
 
 namespace retape::detail {
-
-class Backend;
 
 /// What a step touched while it was being captured.
 struct CaptureState {
@@ -31,8 +29,7 @@ struct CaptureState {
   std::vector<std::function<bool()>> assumptions{};
   /// The step needs state that only a run outside a capture can set up, so this recording is of no use.
   bool needs_eager_run = false;
-  RandomState random_at_start{};
-  const std::uint64_t* random_on_device = nullptr;
+  ReplayedRandom random{};
 
   bool on_branch = false;
   /// A branch has a pool of its own, because its scratch is still in use after the host has freed it.
@@ -41,35 +38,11 @@ struct CaptureState {
   std::unordered_map<const Storage*, Use> branch_uses{};
 };
 
-/// Null, unless larger shapes have made a graphs' pool grow far beyond its peak. The new pool starts with one segment
-/// that holds that peak.
-std::shared_ptr<Pool> replacement_if_outgrown(const Pool& pool);
-
-/// A fork in a captured graph: this scope's launches may run concurrently with those after the scope. Both sides may
-/// read `shared`, and the scope must not write to it. Any other use of a tensor that the scope touched joins the branch
-/// first. Outside a capture, this does nothing.
-class [[nodiscard]] Branch {
- public:
-  Branch(Device device, std::initializer_list<Tensor> shared);
-  ~Branch();
-  Branch(const Branch&) = delete;
-  Branch& operator=(const Branch&) = delete;
-
- private:
-  CaptureState* capture_ = nullptr;
-  Backend* backend_ = nullptr;
+/// The step that the calling thread is in, if any.
+struct CurrentStep {
+  CaptureState* capture = nullptr;
+  bool on_cpu = false;
 };
-/// Makes later launches wait for the latest branch, and lets go of its tensors.
-void join_branch();
-/// Whether the caller is the storage's only holder. If a branch is the only other holder, this joins the branch and
-/// returns true, so that a captured step works in place exactly where an uncaptured step does.
-bool claim_alone(const std::shared_ptr<Storage>& storage);
-
-/// A step's result without its history. If that history could still have been differentiated, the result is marked,
-/// so that a backward pass that meets it throws. Defined in autograd/.
-Tensor cut_by_capture(const Tensor& result);
-
-/// Tells a capture in progress, if any, that a kernel will read or write this storage.
-void note_use(const std::shared_ptr<Storage>& storage, Device device, bool written);
+CurrentStep& current_step();
 
 }  // namespace retape::detail

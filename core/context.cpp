@@ -1,6 +1,5 @@
 #include <retape/core/check.hpp>
 #include <retape/core/context.hpp>
-#include <retape/core/warn.hpp>
 
 namespace retape {
 namespace detail {
@@ -42,11 +41,6 @@ std::string error_prefix() {
   if (current.op.empty()) return current.module.empty() ? "" : fmt::format("{}: ", current.module);
   const std::string op = fmt::format("{}{}", current.op, current.in_backward ? " backward" : "");
   return current.module.empty() ? op + ": " : fmt::format("{} ({}): ", op, current.module);
-}
-
-void forbid_in_capture(std::string_view reason) {
-  if (context().capture != nullptr) fail<CaptureError>("cannot be captured: {}", reason);
-  if (context().in_step) warn_once(fmt::format("on a GPU this step could not be captured: {}", reason));
 }
 
 }  // namespace detail

@@ -1,12 +1,11 @@
 #pragma once
 
-// What the calling thread is doing: read by error messages, the profiler and the choice of kernels.
+// Which op the calling thread is running, and what that op has launched. Error messages and the profiler read it.
 
 #include <cstdint>
 #include <retape/core/modes.hpp>
 #include <string>
 #include <string_view>
-#include <vector>
 
 namespace retape {
 class Tensor;
@@ -43,8 +42,6 @@ class Observer {
   Observer* const outer;
 };
 
-struct CaptureState;
-
 struct Context {
   std::string_view op;
   std::string_view module;
@@ -52,9 +49,6 @@ struct Context {
   std::string_view kernel;  // a string literal, set by fused kernels
   std::int64_t launches = 0;
   Observer* observer = nullptr;
-  CaptureState* capture = nullptr;         // set while a step is being captured
-  std::vector<Tensor>* written = nullptr;  // where recompute logs writes in place
-  bool in_step = false;                    // inside a step that runs uncaptured only because it is on the CPU
 };
 Context& context();
 
@@ -72,9 +66,5 @@ class [[nodiscard]] OpScope {
 
 /// "linear (blocks.2.up): ", or nothing outside an op.
 std::string error_prefix();
-
-/// Throws CaptureError while a step is being captured, and warns in a step on the CPU. `reason` completes
-/// "cannot be captured: ".
-void forbid_in_capture(std::string_view reason);
 
 }  // namespace retape::detail

@@ -5,6 +5,7 @@
 #include <retape/core/check.hpp>
 #include <retape/core/deferral.hpp>
 #include <retape/core/device_table.hpp>
+#include <retape/core/ordering.hpp>
 
 namespace retape {
 namespace detail {

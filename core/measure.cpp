@@ -2,6 +2,7 @@
 #include <retape/core/check.hpp>
 #include <retape/core/deferral.hpp>
 #include <retape/core/measure.hpp>
+#include <retape/core/ordering.hpp>
 
 namespace retape {
 namespace {

@@ -1,7 +1,7 @@
 #include <mutex>
-#include <retape/core/capture_state.hpp>
 #include <retape/core/context.hpp>
 #include <retape/core/formulas/philox.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/core/random.hpp>
 #include <utility>
 
@@ -39,9 +39,8 @@ RandomState& generator() {
 RandomKey next_random_key() {
   RandomState& state = generator();
   const std::uint64_t draw = state.draws++;
-  const CaptureState* capture = context().capture;
-  if (capture == nullptr) return {.seed = state.seed, .draw = draw};
-  return {.draw = draw - capture->random_at_start.draws, .replay = capture->random_on_device};
+  if (!is_capturing()) return {.seed = state.seed, .draw = draw};
+  return {.draw = draw - replayed_random().first_draw, .replay = replayed_random().on_device};
 }
 
 }  // namespace detail

@@ -1,6 +1,6 @@
-#include <retape/core/capture_state.hpp>
 #include <retape/core/context.hpp>
 #include <retape/core/deferral.hpp>
+#include <retape/core/ordering.hpp>
 
 namespace retape::detail {
 namespace {
@@ -27,8 +27,13 @@ View view_as(const Tensor& x, const Shape& shape) {
   return x.defined() ? View{first_element(x), x.dtype(), shape, contiguous_strides(shape)} : View{};
 }
 
+std::vector<Tensor>*& write_log() {
+  thread_local std::vector<Tensor>* log = nullptr;
+  return log;
+}
+
 void mark_written(const Tensor& x) {
-  if (context().written != nullptr) context().written->push_back(alias(x));
+  if (write_log() != nullptr) write_log()->push_back(alias(x));
   compute_readers(*x.state().storage);
   ++x.state().storage->version;
   note_use(x.state().storage, x.device(), true);

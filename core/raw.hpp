@@ -20,6 +20,8 @@ View view(const Tensor& x, const Shape& shape);
 View view_as(const Tensor& x, const Shape& shape);
 /// Call before writing to a tensor that was not just allocated, so that the tape, fusion and a capture notice.
 void mark_written(const Tensor& x);
+/// Where mark_written() lists this thread's writes for recompute, or null.
+std::vector<Tensor>*& write_log();
 
 inline Backend& backend(const Tensor& x) { return backend(x.device()); }
 inline Primitives& primitives(const Tensor& x) { return backend(x).primitives(); }

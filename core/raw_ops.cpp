@@ -4,6 +4,7 @@
 #include <retape/core/check.hpp>
 #include <retape/core/deferral.hpp>
 #include <retape/core/memory_order.hpp>
+#include <retape/core/ordering.hpp>
 #include <utility>
 
 namespace retape::detail {

@@ -1,6 +1,7 @@
 #include <retape/core/backend.hpp>
 #include <retape/core/context.hpp>
 #include <retape/core/guest.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/core/streams.hpp>
 
 namespace retape {

@@ -1,6 +1,7 @@
 #include <cstring>
 #include <retape/core/check.hpp>
 #include <retape/core/memory_order.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/core/tensor.hpp>
 
 namespace retape {

@@ -5,6 +5,7 @@
 #include <ostream>
 #include <retape/core/check.hpp>
 #include <retape/core/deferral.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/core/trace_ranges.hpp>
 #include <retape/debug/debug.hpp>
 #include <retape/io/file.hpp>
@@ -95,7 +96,7 @@ class Profiler::Recorder final : public detail::Observer {
 
   void open(Call call) {
     detail::Context& context = detail::context();
-    if (context.capture != nullptr) return;
+    if (detail::is_capturing()) return;
     call.launches = context.launches;
     call.bytes_before = device_.memory().live_bytes;
     call.begin = detail::backend(device_).record_event();
@@ -107,7 +108,7 @@ class Profiler::Recorder final : public detail::Observer {
 
   void close() noexcept {
     detail::Context& context = detail::context();
-    if (context.capture != nullptr || open_.empty()) return;
+    if (detail::is_capturing() || open_.empty()) return;
     detail::close_trace_range();
     Call& call = calls_[open_.back()];
     open_.pop_back();

@@ -1,9 +1,9 @@
 // Hands a finished draft to its device.
 
 #include <algorithm>
-#include <retape/core/capture_state.hpp>
 #include <retape/core/context.hpp>
 #include <retape/core/formulas/elementwise.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/fusion/kernel.hpp>
 
 namespace retape::detail {
@@ -89,15 +89,6 @@ bool run_as_primitive(const Program& program, Primitives& primitives) {
   return true;
 }
 
-/// Whether no running kernel can be writing the storage. A graph starts only when all earlier work has ended, so this
-/// holds for memory from outside the graph that the graph has not written so far.
-bool is_settled(const Storage& storage) {
-  const CaptureState* capture = context().capture;
-  if (capture == nullptr || storage.exposed) return false;
-  const auto use = capture->uses.find(&storage);
-  return use != capture->uses.end() && !use->second.written;
-}
-
 void append_once(std::vector<std::string>& list, const std::string& name) {
   if (!name.empty() && std::ranges::count(list, name) == 0) list.push_back(name);
 }
@@ -179,7 +170,7 @@ void Kernel::run() {
     if (const Recipe* recipe = visit.place.storage->recipe.get()) recipes.push_back(recipe);
   for (const Draft::ColumnSum& sum : draft_.column_sums) recipes.push_back(sum.storage->recipe.get());
   for (const Recipe* recipe : recipes)
-    if (recipe->capture != context().capture)
+    if (recipe->capture != current_capture())
       forbid_in_capture("another thread made this tensor under Fuse while the step was being recorded");
   for (const Instruction& instruction : draft_.code)
     if (Storage* storage = instruction.access < 0 ? nullptr : draft_.places[instruction.access].storage)

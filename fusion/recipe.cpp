@@ -1,9 +1,9 @@
 // Turns elementwise ops, cat and gather into recipes.
 
 #include <algorithm>
-#include <retape/core/capture_state.hpp>
 #include <retape/core/context.hpp>
 #include <retape/core/memory_order.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/fusion/recipe.hpp>
 
 namespace retape::detail {
@@ -49,7 +49,7 @@ Recipe::~Recipe() {
     if (input.owner) --input.owner->references_from_recipes;
 }
 
-bool Recipe::is_own() const { return thread == std::this_thread::get_id() && capture == context().capture; }
+bool Recipe::is_own() const { return thread == std::this_thread::get_id() && capture == current_capture(); }
 
 void Recipe::add_input(const Tensor& x, const Shape& strides) {
   const TensorState& state = x.state();
@@ -91,7 +91,7 @@ std::shared_ptr<Recipe> new_recipe(const Operation& operation, Device device, co
   recipe->shape = shape;
   recipe->origin = {std::string(current.op), std::string(current.module), current.in_backward};
   recipe->thread = std::this_thread::get_id();
-  recipe->capture = current.capture;
+  recipe->capture = current_capture();
   recipe->inputs.reserve(2);
   return recipe;
 }
@@ -124,13 +124,7 @@ std::vector<std::shared_ptr<Storage>> readers_of(const Storage& storage, std::si
   return found;
 }
 
-bool fusing(Device device) {
-  if (!modes().fuse) return false;
-  // In a capture, work for a branch must launch while the branch is open, and work on another device must throw now.
-  const CaptureState* capture = context().capture;
-  return (capture == nullptr || (capture->device == device && !capture->on_branch)) &&
-         backend(device).fused() != nullptr;
-}
+bool fusing(Device device) { return modes().fuse && may_defer(device) && backend(device).fused() != nullptr; }
 
 Tensor defer_elementwise(const Operation& operation, const Shape& shape, const TensorOptions& options,
                          std::span<const Argument> inputs, bool row_major) {

@@ -3,12 +3,11 @@
 #include <memory>
 #include <retape/core/deferral.hpp>
 #include <retape/core/interfaces/program.hpp>
+#include <retape/core/ordering.hpp>
 #include <thread>
 #include <vector>
 
 namespace retape::detail {
-
-struct CaptureState;
 
 /// A strided view of a storage, without the shape. The strides are over a recipe's shape or a kernel's domain.
 struct Place {
@@ -51,7 +50,7 @@ struct Recipe {
   bool stays = false;  // left pending by a kernel that evaluated it, as cheaper to recompute than to store
   Origin origin{};
   std::thread::id thread{};
-  const CaptureState* capture = nullptr;
+  CaptureId capture = nullptr;
 
   Recipe() = default;
   Recipe(const Recipe&) = delete;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <retape/core/context.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/fusion/fuse.hpp>
 #include <retape/fusion/kernel.hpp>
 #include <unordered_set>
@@ -354,7 +355,7 @@ void compute_pending(Pending which) {
     if (!storage || !storage->recipe || holders(*storage) == 1) return false;
     const Recipe& recipe = *storage->recipe;
     // What another thread is recording belongs to its graph.
-    if (which == Pending::everything) return recipe.capture == context().capture;
+    if (which == Pending::everything) return recipe.capture == current_capture();
     return recipe.is_own() && (recipe.accumulates || (which == Pending::unevaluated && !recipe.stays));
   };
   const std::vector<std::weak_ptr<Storage>> list = enlisted();

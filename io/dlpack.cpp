@@ -6,6 +6,7 @@
 #include <retape/core/check.hpp>
 #include <retape/core/from_blob.hpp>
 #include <retape/core/memory_order.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/core/raw.hpp>
 #include <retape/io/dlpack.hpp>
 

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <retape/core/check.hpp>
 #include <retape/core/formulas/philox.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/core/random.hpp>
 #include <retape/nn/loader.hpp>
 #include <thread>

@@ -5,6 +5,7 @@
 #include <ostream>
 #include <retape/autograd/leaf.hpp>
 #include <retape/core/check.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/core/raw.hpp>
 #include <retape/core/warn.hpp>
 #include <retape/nn/module.hpp>

@@ -6,6 +6,7 @@
 #include <retape/autograd/leaf.hpp>
 #include <retape/core/check.hpp>
 #include <retape/core/memory_order.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/nn/optimizer_state.hpp>
 #include <retape/nn/staged_load.hpp>
 #include <retape/ops/elementwise.hpp>

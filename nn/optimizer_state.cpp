@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <retape/core/check.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/core/raw.hpp>
 #include <retape/core/warn.hpp>
 #include <retape/nn/optimizer_state.hpp>

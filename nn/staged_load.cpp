@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstring>
 #include <retape/core/check.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/core/raw.hpp>
 #include <retape/nn/staged_load.hpp>
 #include <retape/ops/elementwise.hpp>

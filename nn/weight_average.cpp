@@ -1,4 +1,5 @@
 #include <retape/core/check.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/nn/optimizer_state.hpp>
 #include <retape/nn/weight_average.hpp>
 #include <retape/ops/creation.hpp>

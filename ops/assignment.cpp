@@ -1,7 +1,7 @@
 #include <retape/autograd/leaf.hpp>
-#include <retape/core/capture_state.hpp>
 #include <retape/core/deferral.hpp>
 #include <retape/core/memory_order.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/ops/assignment.hpp>
 #include <retape/ops/support.hpp>
 
@@ -17,16 +17,9 @@ bool is_slice_of_another(const Tensor& x) {
   return holders(storage) > 1 && x.numel() * size_of(x.dtype()) < storage->bytes();
 }
 
-/// A tensor from before the captured step must keep its address, or each replay would start from its old value.
-bool predates_capture(const Tensor& x) {
-  const CaptureState* capture = context().capture;
-  const Storage& storage = *x.state().storage;
-  return capture != nullptr && !storage.is_pending() && storage.pool() != capture->pool.get();
-}
-
 /// Whether x is still a recipe that no other tensor sees. It can then become the result, and go on fusing.
 bool can_take_storage_of(const Tensor& x, const Tensor& result) {
-  if (!is_pending(x) || context().written != nullptr) return false;  // recompute logs writes by their storage
+  if (!is_pending(x) || write_log() != nullptr) return false;  // recompute logs writes by their storage
   const auto lock = lock_fusion();
   const std::shared_ptr<Storage>& storage = x.state().storage;
   return is_only_a_recipe(x) && storage.use_count() - storage->references_from_recipes == 1 && x.is_contiguous() &&
@@ -65,7 +58,8 @@ const Tensor& assign(std::string_view name, Arithmetic op, const Tensor& x, cons
         "slice_scatter",
         x.shape(), name.front());
 
-  if (x.requires_grad() && !predates_capture(x) && !x.state().storage->is_foreign()) {
+  // A tensor from before a captured step must keep its address, or each replay would start from its old value.
+  if (x.requires_grad() && !predates_capture(*x.state().storage) && !x.state().storage->is_foreign()) {
     // New memory leaves the old values to the records that saved them, so `x += f(x)` can be differentiated.
     const Tensor result = combined(x, y);
     x.state().storage->abandoned = true;  // a captured step that uses the old memory is recorded again

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <retape/core/ordering.hpp>
 #include <retape/ops/autocast.hpp>
 #include <retape/ops/autocast_policy.hpp>
 #include <retape/ops/support.hpp>
@@ -24,12 +25,12 @@ struct Copy {
   std::weak_ptr<Storage> source, storage;
   std::uint64_t version = 0;
   TensorState from, to;  // without their storage
-  const CaptureState* capture = nullptr;
+  CaptureId capture = nullptr;
 
   bool is_of(const Tensor& x, DType dtype) const {
     const TensorState& now = x.state();
     // A captured step has to convert again at each replay, so copies do not cross the edge of a capture.
-    return source.lock() == now.storage && version == now.storage->version && capture == context().capture &&
+    return source.lock() == now.storage && version == now.storage->version && capture == current_capture() &&
            to.dtype == dtype && from.offset == now.offset && from.shape == now.shape && from.strides == now.strides;
   }
 };
@@ -45,7 +46,7 @@ struct Copies {
     }
     const std::shared_ptr<Storage>& source = x.state().storage;
     Copy& entry = by_source[source.get()];
-    entry = {source, copy.state().storage, source->version, alias(x).state(), copy.state(), context().capture};
+    entry = {source, copy.state().storage, source->version, alias(x).state(), copy.state(), current_capture()};
     entry.from.storage = entry.to.storage = nullptr;
   }
 };

@@ -1,8 +1,8 @@
 // A convolution, its input's gradient and its weight's gradient are linear in each of their two operands, so the
 // backward of each is the other two. One op therefore serves all three passes, and gradients of any order.
 
-#include <retape/core/capture_state.hpp>
 #include <retape/core/memory_order.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/ops/autocast_policy.hpp>
 #include <retape/ops/convolution.hpp>
 #include <retape/ops/reductions.hpp>
@@ -125,11 +125,8 @@ void backward(Backward& step, const Convolution& convolution, ConvolutionPass pa
   operands[pass] = in_kernel_order(convolution, operands, pass);
   if (pass != kWeight) operands[kWeight] = step.saved(3);
   if (step.needs(kWeight)) {
-    // Nothing in a backward pass waits for the weight's gradient, so it goes on a branch. view() first computes the
-    // operands if they are pending.
-    static_cast<void>(view(operands[kInput]));
-    static_cast<void>(view(operands[kOutput]));
-    const Branch branch(options.device, {operands[kInput], operands[kOutput]});
+    BackgroundWork background;  // nothing in a backward pass waits for the weight's gradient
+    background.offer({operands[kInput], operands[kOutput]});
     InputGradient gradient(step, kWeight, convolution.shapes[kWeight], options, Accumulation::any_width);
     compute(convolution, kWeight, {operands[kInput], gradient.tensor(), operands[kOutput]}, {}, gradient.accumulates());
     gradient.deliver();

@@ -1,6 +1,6 @@
 #include <algorithm>
-#include <retape/core/capture_state.hpp>
 #include <retape/core/deferral.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/ops/autocast_policy.hpp>
 #include <retape/ops/cross_entropy.hpp>
 #include <retape/ops/elementwise.hpp>

@@ -1,6 +1,6 @@
 #include <optional>
-#include <retape/core/capture_state.hpp>
 #include <retape/core/deferral.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/ops/autocast_policy.hpp>
 #include <retape/ops/matmul.hpp>
 #include <retape/ops/support.hpp>
@@ -84,19 +84,16 @@ struct Dense {
     if (step.creates_graph()) return recorded_backward(step);
     const bool sums_first = step.needs(2) && sum_along_with(step);
     const Tensor dy = matrices(step.grad(), {rows, width});
-    // Nothing in a backward pass waits for the parameters' gradients, so they go on a branch. A large weight gradient
-    // does not: its product fills the GPU anyway, and a branch would keep its factors alive.
-    constexpr std::int64_t kLargeProduct = std::int64_t{1} << 34, kLargeFactors = std::int64_t{1} << 26;
-    std::optional<Branch> branch;
-    if (step.needs(1) && rows * weight_shape.numel() < kLargeProduct && rows * (x_shape[-1] + width) < kLargeFactors)
-      branch.emplace(dy.device(), std::initializer_list<Tensor>{dy, step.saved(0)});
-    if (transposed) give_product(step, 1, weight_shape, {dy, true}, {step.saved(0)});
-    else give_product(step, 1, weight_shape, {step.saved(0), true}, {dy});
-    if (step.needs(2) && !sums_first) {
-      if (!branch) branch.emplace(dy.device(), std::initializer_list<Tensor>{dy});
-      give_summed(step, 2, dy, {width});
+    {
+      BackgroundWork background;  // nothing in a backward pass waits for the parameters' gradients
+      if (step.needs(1)) background.offer_product(dy, step.saved(0), rows * weight_shape.numel());
+      if (transposed) give_product(step, 1, weight_shape, {dy, true}, {step.saved(0)});
+      else give_product(step, 1, weight_shape, {step.saved(0), true}, {dy});
+      if (step.needs(2) && !sums_first) {
+        background.offer({dy});
+        give_summed(step, 2, dy, {width});
+      }
     }
-    branch.reset();
     give_product(step, 0, x_shape, {dy}, {step.saved(1), !transposed});
   }
 

@@ -233,7 +233,8 @@ Tensor adl_barrier::index_put(const Tensor& x, const std::vector<Tensor>& indice
       return where(mask.reshape(shape), options.accumulate ? (addable(x) + addable(values)).to(x.dtype()) : values, x);
     });
   }
-  // The indexed axes are flattened into rows. Gathering from an arange checks each index against its own axis.
+  // The indexed axes are flattened into rows. Gathering from an arange checks each index against its own axis,
+  // and unlike require() names the bad index.
   Tensor rows = zeros({}, {i64, x.device()});
   int named = 0;
   for (const Tensor& index : integer_indices(x, indices)) {

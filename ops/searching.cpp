@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <retape/core/ordering.hpp>
 #include <retape/ops/composing.hpp>
 #include <retape/ops/creation.hpp>
 #include <retape/ops/indexing.hpp>
@@ -61,7 +62,7 @@ Tensor adl_barrier::bincount(const Tensor& x, const BincountOptions& options) {
   if (options.minlength < 0) fail<ValueError>("minlength must not be negative, but is {}", options.minlength);
   if (options.weights.defined()) check_same_shape("input", x, "weights", options.weights);
   std::int64_t length = options.minlength;
-  if (x.numel() > 0 && (context().capture == nullptr || length == 0)) {
+  if (x.numel() > 0 && (!is_capturing() || length == 0)) {
     forbid_in_capture("the result's size depends on the data; give a minlength above every value");
     length = std::max(length, std::min(max(bins).item<std::int64_t>(), INT64_MAX - 1) + 1);
   }

@@ -3,6 +3,7 @@
 #include <retape/autograd/leaf.hpp>
 #include <retape/core/check.hpp>
 #include <retape/core/collectives.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/core/random.hpp>
 #include <retape/core/raw.hpp>
 #include <retape/nn/seed_mask.hpp>

@@ -2,6 +2,7 @@
 #include <numeric>
 #include <retape/core/check.hpp>
 #include <retape/core/collectives.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/parallel/ranks.hpp>
 #include <vector>
 

@@ -6,6 +6,7 @@
 #include <retape/core/check.hpp>
 #include <retape/core/guest.hpp>
 #include <retape/core/interfaces/program.hpp>
+#include <retape/core/ordering.hpp>
 #include <unordered_map>
 #include <utility>
 #include <vector>

@@ -7,6 +7,7 @@
 #include <retape/core/capture.hpp>
 #include <retape/core/context.hpp>
 #include <retape/core/modes.hpp>
+#include <retape/core/ordering.hpp>
 #include <retape/core/random.hpp>
 #include <retape/core/storage.hpp>
 #include <retape/ops/ops.hpp>

@@ -11,6 +11,7 @@
 #include <retape/core/check.hpp>
 #include <retape/core/device_table.hpp>
 #include <retape/core/interfaces/matrices.hpp>
+#include <retape/core/ordering.hpp>
 #include <vector>
 
 namespace retape::detail::gpu {
@@ -252,8 +253,7 @@ bool is_large(const GemmArgs& args) {
 
 bool may_time(const GemmArgs& args) {
   constexpr std::int64_t kLargestSpare = 8 << 20;  // elements; a larger copy of c would show in the peak memory
-  return !modes().deterministic && context().capture == nullptr &&
-         (!args.accumulate || args.c.shape.numel() <= kLargestSpare);
+  return !modes().deterministic && !is_capturing() && (!args.accumulate || args.c.shape.numel() <= kLargestSpare);
 }
 
 /// One device's handle and plans.
