@@ -1,8 +1,9 @@
-#include <optional>
 #include <retape/core/deferral.hpp>
 #include <retape/core/ordering.hpp>
 #include <retape/ops/autocast_policy.hpp>
+#include <retape/ops/composing.hpp>
 #include <retape/ops/matmul.hpp>
+#include <retape/ops/reductions.hpp>
 #include <retape/ops/support.hpp>
 
 namespace retape {
@@ -211,6 +212,11 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
   if (b.rank() == 2) return dense("matmul", a, b, false, {});
   if (a.rank() == 1) return matmul(a.unsqueeze(0), b).squeeze(-2);
   if (autocasting()) return autocast(Cast::narrow, matmul, a, b);
+  if (a.size(-2) == 1 && b.size(-1) == 1) {
+    // A batch of dot products, on which gemm would spend a tile each.
+    return in_few_passes(
+        a, [&] { return sum(widened(a) * widened(b).transpose(-1, -2), -1, {.keepdim = true}).to(a.dtype()); });
+  }
   Tensor y = batched(a, b, a.dtype());
   record(
       "matmul", {a, b}, {y}, {needs_grad(b) ? a : Tensor{}, needs_grad(a) ? b : Tensor{}},

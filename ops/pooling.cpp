@@ -27,6 +27,8 @@ struct Pooling {
   Shape input;
   Windows windows;
   bool average, channels_last;
+  bool resizes = false;
+  Resizing rows{}, columns{};
 
   Tensor empty_image(const Shape& shape, const TensorOptions& options) const {
     return channels_last ? empty_channels_last(shape, options) : empty(shape, options);
@@ -39,8 +41,14 @@ struct Pooling {
           channels_last ? Shape{input[0], positions, input[1]} : Shape{input[0] * input[1], positions, 1};
       return image.defined() ? View{view(image).data, image.dtype(), shape, contiguous_strides(shape)} : View{};
     };
-    return {planes(x, windows.inputs()), planes(y, windows.outputs()), planes(winners, windows.outputs()), windows,
-            average};
+    return {planes(x, windows.inputs()),
+            planes(y, windows.outputs()),
+            planes(winners, windows.outputs()),
+            windows,
+            average,
+            resizes,
+            rows,
+            columns};
   }
 };
 
@@ -79,6 +87,15 @@ Tensor pool(std::string_view name, Summary summary, int axes, const Tensor& x, S
 }
 
 }  // namespace
+
+Tensor detail::pool_to_size(std::string_view name, const Tensor& x, const Resizing& rows, const Resizing& columns,
+                            bool average) {
+  const auto sizes_of = [](const Resizing& axis) {
+    return Sweep{.inputs = axis.inputs, .taps = std::max(axis.inputs / axis.outputs, 1), .outputs = axis.outputs};
+  };
+  return pool({name, x.shape(), {sizes_of(rows), sizes_of(columns)}, average, is_channels_last(x), true, rows, columns},
+              x);
+}
 
 Tensor max_pool1d(const Tensor& x, std::int64_t window, const Pool1dOptions& options) {
   return pool("max_pool1d", Summary::maximum, 1, x, window, {options.stride, options.padding});

@@ -1,45 +1,39 @@
-// Interpolation and adaptive pooling are separable, so they can work on one axis at a time. Their indices are computed
-// on the tensor's device, which lets a step that uses them be captured.
+// Nearest neighbours are gathered, by indices that are computed on the tensor's device so that a step can be captured.
+// Linear interpolation and adaptive pooling go to the pooling kernels.
 
 #include <cmath>
+#include <retape/core/memory_order.hpp>
 #include <retape/ops/composing.hpp>
 #include <retape/ops/creation.hpp>
 #include <retape/ops/indexing.hpp>
 #include <retape/ops/reductions.hpp>
 #include <retape/ops/resampling.hpp>
 #include <retape/ops/shaping.hpp>
+#include <retape/ops/windows.hpp>
 
 namespace retape {
 namespace {
 
 using namespace detail;
 
-/// The slices of x that `index` lists along an axis, as a gather.
-Tensor picked(const Tensor& x, int axis, const Tensor& index) {
-  return gather(x, axis, spread_along(index, axis, x.shape()));
-}
-
-/// A vector that broadcasts along this axis of x.
-Tensor along(const Tensor& vector, int axis, const Tensor& x) {
-  Shape shape{vector.numel()};
-  while (shape.rank() < x.rank() - axis) shape.push_back(1);
-  return vector.reshape(shape);
-}
-
-/// Replaces each spatial axis, the last first, by resize(tensor, axis, new size). Channels that are innermost in memory
-/// are moved to the last axis meanwhile, and so stay innermost.
-template <class Resize>
-Tensor resized(const Tensor& x, const Shape& sizes, DType working_dtype, const Resize& resize) {
+void check_sizes(const Tensor& x, const Shape& sizes) {
   if (x.rank() != sizes.rank() + 2)
     fail<ShapeError>("input {} must be [batch, channels, {}]", x.shape(),
                      sizes.rank() == 1 ? "length" : "height, width");
   for (int i = 0; i < sizes.rank(); ++i)
     if (sizes[i] < 1 || x.size(i + 2) < 1) fail<ShapeError>("input {} cannot be resized to {}", x.shape(), sizes);
-  const bool channels_last = x.rank() == 4 && x.strides()[1] == 1 && !x.is_contiguous();
-  Tensor y = (channels_last ? x.permute({0, 2, 3, 1}) : x).to(working_dtype);
-  for (int i = sizes.rank() - 1; i >= 0; --i) y = resize(y, i + (channels_last ? 1 : 2), sizes[i]);
-  y = y.state().storage == x.state().storage ? y.clone() : y.to(x.dtype());
-  return channels_last ? y.permute({0, 3, 1, 2}) : y;
+}
+
+/// The rows and columns of x as adaptive pooling resizes them. A signal is an image of height 1.
+std::array<Resizing, 2> axes_of(const Tensor& x, const Shape& sizes) {
+  check_floating("input", x);
+  check_sizes(x, sizes);
+  const auto fits = [](std::int64_t height, std::int64_t width) { return width < INT32_MAX / height; };
+  const std::int64_t height = x.rank() == 4 ? x.size(2) : 1, new_height = x.rank() == 4 ? sizes[0] : 1;
+  if (!fits(height, x.size(-1)) || !fits(new_height, sizes[-1]))
+    fail<ShapeError>("input {} cannot be resized to {}: a plane must have fewer than 2^31 pixels", x.shape(), sizes);
+  return {Resizing{static_cast<int>(height), static_cast<int>(new_height)},
+          Resizing{static_cast<int>(x.size(-1)), static_cast<int>(sizes[-1])}};
 }
 
 /// Which pixel of an axis each output takes. `scale` is the distance between neighbouring outputs, in input pixels.
@@ -62,7 +56,7 @@ struct Nearest {
 Tensor nearest(const Tensor& x, int axis, const Nearest& line) {
   if (line.size == line.length) return x;
   return line.repeats() ? repeat_interleave(x, line.size / line.length, axis)
-                        : picked(x, axis, line.places(x.device()));
+                        : gather(x, axis, spread_along(line.places(x.device()), axis, x.shape()));
 }
 
 /// Two neighbouring axes in one pass over memory, which suits a GPU.
@@ -80,61 +74,57 @@ Tensor nearest(const Tensor& x, int first, const Nearest& rows, const Nearest& c
       .flatten(first, first + 1);
 }
 
-Tensor linear_blend(const Tensor& x, int axis, std::int64_t size, double scale, bool align_corners) {
-  const std::int64_t last = x.size(axis) - 1;
-  if (size == last + 1) return x;
-  const Tensor steps = arange(size, {.dtype = x.dtype(), .device = x.device()});
-  const Tensor places = align_corners
-                            ? steps * (size > 1 ? static_cast<double>(last) / static_cast<double>(size - 1) : 0)
-                            : relu((steps + 0.5) * scale - 0.5);
-  const Tensor below = minimum(places.to(i64), last), share = along(minimum(places - below.to(x.dtype()), 1), axis, x);
-  const Tensor low = picked(x, axis, below), high = picked(x, axis, minimum(below + 1, last));
-  return low * (1 - share) + high * share;
+/// The distance between neighbouring outputs, in input pixels.
+double spacing(std::int64_t length, std::int64_t size, const InterpolateOptions& options) {
+  return options.scale_factor != 0 ? 1 / options.scale_factor : static_cast<double>(length) / static_cast<double>(size);
 }
 
-/// The windows of adaptive pooling along one axis.
-struct AdaptiveWindows {
-  Tensor elements;  // x with the axis replaced by [windows, longest window]; shorter windows repeat their last element
-  Tensor inside;    // [windows, longest window]: false for those repeats. Undefined if the windows divide the axis.
-
-  AdaptiveWindows(const Tensor& x, int axis, std::int64_t count) {
-    const std::int64_t length = x.size(axis);
-    if (length % count == 0) {
-      elements = x.unflatten(axis, {count, length / count});
-      return;
-    }
-    const std::int64_t longest = length / count + 2;
-    const Tensor scaled = arange(count, {.device = x.device()}).unsqueeze(1) * length;
-    const Tensor places = floor_divide(scaled, count) + arange(longest, {.device = x.device()});
-    const Tensor last = floor_divide(scaled + (length - 1), count);
-    elements = picked(x, axis, minimum(places, last)).unflatten(axis, {count, longest});
-    inside = places <= last;
+/// Channels that are innermost in memory are moved to the last axis meanwhile, and so stay innermost.
+Tensor interpolate_nearest(const Tensor& x, const Shape& sizes, const InterpolateOptions& options) {
+  check_sizes(x, sizes);
+  const auto line = [&](int i) { return Nearest{x.size(i + 2), sizes[i], spacing(x.size(i + 2), sizes[i], options)}; };
+  const bool channels_last = x.rank() == 4 && x.strides()[1] == 1 && !x.is_contiguous();
+  const int first = channels_last ? 1 : 2;
+  Tensor y = channels_last ? x.permute({0, 2, 3, 1}) : x;
+  if (x.rank() == 4 && x.device().is_gpu() && x.size(3) != sizes[1]) {
+    y = nearest(y, first, line(0), line(1));
+  } else {
+    for (int i = sizes.rank() - 1; i >= 0; --i) y = nearest(y, first + i, line(i));
   }
-};
-
-Tensor window_means(const Tensor& x, int axis, std::int64_t count) {
-  const AdaptiveWindows windows(x, axis, count);
-  if (!windows.inside.defined()) return mean(windows.elements, axis + 1);
-  const Tensor inside = along(windows.inside, axis, x).unflatten(0, windows.inside.shape());
-  return sum(where(inside, windows.elements, 0), axis + 1) / sum(inside, 1).to(x.dtype());
+  if (y.state().storage == x.state().storage) y = y.clone();
+  return channels_last ? y.permute({0, 3, 1, 2}) : y;
 }
 
-Tensor window_maxima(const Tensor& x, int axis, std::int64_t count) {
-  const Tensor elements = AdaptiveWindows(x, axis, count).elements;
-  return gather(elements, axis + 1, argmax(elements, axis + 1, {.keepdim = true})).squeeze(axis + 1);
+Tensor interpolate_linear(const Tensor& x, const Shape& sizes, const InterpolateOptions& options) {
+  std::array<Resizing, 2> axes = axes_of(x, sizes);
+  for (Resizing& axis : axes) {
+    axis.interpolates = axis.inputs != axis.outputs;  // otherwise windows of one pixel copy the axis
+    axis.scale = options.align_corners ? (axis.outputs > 1 ? (axis.inputs - 1.0) / (axis.outputs - 1) : 0)
+                                       : spacing(axis.inputs, axis.outputs, options);
+    axis.shift = options.align_corners ? 0 : axis.scale / 2 - 0.5;
+  }
+  return pool_to_size("interpolate", x, axes[0], axes[1], true);
+}
+
+/// Pooling a whole plane is a reduction, whose kernels spread a large plane over the device. The CPU's reductions are
+/// slower than its pooling only if the channels are innermost.
+bool is_reduction(const Tensor& x, const Shape& sizes) {
+  return sizes.numel() == 1 && x.numel() > 0 && (x.device().is_gpu() || !is_channels_last(x));
 }
 
 Tensor adaptive_avg_pool(std::string_view name, const Tensor& x, const Shape& sizes) {
   const OpScope scope(name);
-  check_floating("input", x);
-  if (x.rank() == 4 && x.numel() > 0 && sizes == Shape{1, 1} && x.is_contiguous())
-    return mean(x, {2, 3}, {.keepdim = true});
-  return resized(x, sizes, accumulator_dtype(x.dtype()), window_means);
+  const auto [rows, columns] = axes_of(x, sizes);
+  if (is_reduction(x, sizes)) return mean(x, x.rank() == 4 ? Shape{2, 3} : Shape{2}, {.keepdim = true});
+  return pool_to_size(name, x, rows, columns, true);
 }
 
 Tensor adaptive_max_pool(std::string_view name, const Tensor& x, const Shape& sizes) {
   const OpScope scope(name);
-  return resized(x, sizes, x.dtype(), window_maxima);
+  const auto [rows, columns] = axes_of(x, sizes);
+  if (!is_reduction(x, sizes) || is_channels_last(x)) return pool_to_size(name, x, rows, columns, false);
+  const Tensor planes = x.flatten(2), maxima = gather(planes, 2, argmax(planes, 2, {.keepdim = true}));
+  return x.rank() == 4 ? maxima.unsqueeze(3) : maxima;
 }
 
 void check_shuffle(const Tensor& x, std::int64_t factor) {
@@ -152,7 +142,6 @@ Tensor adl_barrier::interpolate(const Tensor& x, const InterpolateOptions& optio
   if (scales == (options.size.height != 0 || options.size.width != 0))
     fail<ValueError>("it needs either a size or a scale_factor");
   if (options.align_corners && !blends) fail<ValueError>("align_corners has no meaning for nearest");
-  if (blends) check_floating("input", x);
   if (x.rank() == 3 && options.size.height != options.size.width)
     fail<ShapeError>("input {} is a signal, which takes one size, not two", x.shape());
   Shape sizes = x.rank() == 3 ? Shape{options.size.width} : Shape{options.size.height, options.size.width};
@@ -162,19 +151,7 @@ Tensor adl_barrier::interpolate(const Tensor& x, const InterpolateOptions& optio
       fail<ValueError>("input {} cannot be scaled by {}", x.shape(), options.scale_factor);
     sizes[i] = static_cast<std::int64_t>(size);
   }
-  const auto line = [&](std::int64_t length, std::int64_t size) {
-    return Nearest{length, size,
-                   scales ? 1 / options.scale_factor : static_cast<double>(length) / static_cast<double>(size)};
-  };
-  const auto resize = [&](const Tensor& y, int axis, std::int64_t size) {
-    const Nearest along_axis = line(y.size(axis), size);
-    if (blends) return linear_blend(y, axis, size, along_axis.scale, options.align_corners);
-    // resized() asks for the width first. On a GPU that call resizes both axes, so the call for the height is a no-op.
-    if (x.rank() == 4 && x.device().is_gpu() && x.size(3) != sizes[1] && size != y.size(axis))
-      return nearest(y, axis - 1, line(x.size(2), sizes[0]), along_axis);
-    return nearest(y, axis, along_axis);
-  };
-  return resized(x, sizes, blends ? accumulator_dtype(x.dtype()) : x.dtype(), resize);
+  return blends ? interpolate_linear(x, sizes, options) : interpolate_nearest(x, sizes, options);
 }
 
 Tensor adl_barrier::adaptive_avg_pool1d(const Tensor& x, std::int64_t size) {

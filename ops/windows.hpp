@@ -16,6 +16,10 @@ Windows plan_transposed_windows(const Tensor& x, Size2d window, const ConvTransp
 /// The shape of the result for x, with that many channels.
 Shape swept_shape(const Tensor& x, std::int64_t channels, const Windows& windows);
 
+/// The maxima or the weighted averages of x at new sizes, recorded under this name.
+Tensor pool_to_size(std::string_view name, const Tensor& x, const Resizing& rows, const Resizing& columns,
+                    bool average);
+
 /// One value for each channel, repeated over the other axes of an image; with no history.
 Tensor over_channels(const Tensor& values, const Shape& shape);
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// Kernels for convolution, pooling and batch norm. Views are floating, and contiguous unless it says otherwise.
-// No output is empty.
+// Kernels for convolution, pooling, resizing and batch norm. Views are floating, and contiguous unless it says
+// otherwise. No output is empty.
 
 #include <algorithm>
 #include <cmath>
@@ -9,6 +9,11 @@
 #include <retape/core/interfaces/rows.hpp>
 
 namespace retape::detail {
+
+/// Positions [begin, end) along one axis.
+struct Covered {
+  int begin, end;
+};
 
 /// How a window moves along one axis. The ops keep a padded plane small enough to be indexed with int.
 struct Sweep {
@@ -19,6 +24,61 @@ struct Sweep {
   constexpr bool holds(int input) const { return input >= 0 && input < inputs; }
   /// source() clamped into the input, which leaves the maximum of an undilated window unchanged.
   constexpr int nearest(int output, int tap) const { return std::clamp(source(output, tap), 0, inputs - 1); }
+  /// The inputs under an undilated window, without the padding.
+  constexpr Covered covered(int output) const {
+    return {std::max(source(output, 0), 0), std::min(source(output, taps), inputs)};
+  }
+};
+
+/// How an axis gets another length: by adaptive pooling's windows, which may overlap and differ in length, or by
+/// linear interpolation between two neighbours.
+struct Resizing {
+  int inputs = 1, outputs = 1;
+  bool interpolates = false;
+  double scale = 0, shift = 0;  // for place()
+
+  /// Where an interpolated output lies among the inputs.
+  constexpr double place(int output) const { return std::clamp(output * scale + shift, 0.0, inputs - 1.0); }
+
+  /// The inputs of an output.
+  constexpr Covered covered(int output) const {
+    if (!interpolates) return share_of(output, outputs, inputs);
+    const int below = static_cast<int>(place(output));
+    return {below, below + 1 + static_cast<int>(below + 1 < inputs)};
+  }
+  /// The outputs that cover an input.
+  constexpr Covered readers(int input) const {
+    return interpolates ? Covered{first_from(input - 1), first_from(input + 1)} : share_of(input, inputs, outputs);
+  }
+
+  /// An input's weight in an output that covers it. `sources` is covered(output).
+  template <class A>
+  constexpr A weight(int output, int input, Covered sources) const {
+    if (!interpolates) return 1 / static_cast<A>(sources.end - sources.begin);
+    const auto distance = static_cast<A>(place(output) - input);
+    return distance < 0 ? 1 + distance : 1 - distance;
+  }
+  template <class A>
+  constexpr A weight(int output, int input) const {
+    return weight<A>(output, input, interpolates ? Covered{} : covered(output));
+  }
+
+ private:
+  /// The cells that overlap cell i, where one length is cut into `parts` cells and into `cells`.
+  static constexpr Covered share_of(int i, int parts, int cells) {
+    const std::int64_t start = std::int64_t{i} * cells;
+    return {static_cast<int>(start / parts), static_cast<int>((start + cells + parts - 1) / parts)};
+  }
+  /// The first output whose place is at least `input`. The estimate is corrected, since it rounds otherwise than
+  /// place().
+  constexpr int first_from(int input) const {
+    if (input <= 0) return 0;
+    if (input >= inputs || scale == 0) return outputs;
+    int output = static_cast<int>(std::clamp((input - shift) / scale, 0.0, static_cast<double>(outputs)));
+    while (output > 0 && place(output - 1) >= input) --output;
+    while (output < outputs && place(output) < input) ++output;
+    return output;
+  }
 };
 
 struct Windows {
@@ -52,6 +112,9 @@ struct PoolArgs {
   View winners{};  // i32, like y
   Windows windows{};
   bool average = false;
+  /// If set, `rows` and `columns` replace the windows, and an average has their weights.
+  bool resizes = false;
+  Resizing rows{}, columns{};
 };
 
 /// Whether a value replaces the running maximum. NaN always does, and no number replaces a NaN.

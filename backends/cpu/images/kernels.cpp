@@ -145,8 +145,12 @@ class Images final : public ImageKernels {
     else fold_patches(planes, patches.as<float>(), windows);
   }
 
-  void pool(const PoolArgs& args) override { pool_images(args); }
-  void pool_backward(const PoolArgs& args) override { unpool_images(args); }
+  void pool(const PoolArgs& args) override {
+    args.resizes&& args.average ? blend_images(args, false) : pool_images(args);
+  }
+  void pool_backward(const PoolArgs& args) override {
+    args.resizes&& args.average ? blend_images(args, true) : unpool_images(args);
+  }
 
   void batch_norm(const BatchNormArgs& args) override { normalise_channels(args); }
 };

@@ -33,13 +33,6 @@ void for_each_plane(const PoolArgs& args, const Visit& visit) {
   });
 }
 
-/// The inputs that the window of an output covers, without the padding.
-struct Covered {
-  Covered(const Sweep& sweep, int output)
-      : begin(std::max(sweep.source(output, 0), 0)), end(std::min(sweep.source(output, sweep.taps), sweep.inputs)) {}
-  int begin, end;
-};
-
 template <class A, class T>
 void add_run(A* sums, const T* terms, std::int64_t count) {
 #pragma omp simd
@@ -84,8 +77,48 @@ void maxima_of_planes(const PoolArgs& args) {
   });
 }
 
-template <class T>
-void maxima_of_pixels(const PoolArgs& args) {
+/// largest[i] = the maximum of `so_far[i * kStep]` and `values[i * kStride]`.
+template <int kStep, int kStride, class A, class T>
+HWY_INLINE void raise(A* largest, const A* so_far, const T* values, std::int64_t count) {
+#pragma omp simd
+  for (std::int64_t i = 0; i < count; ++i) {
+    const A value = static_cast<A>(values[i * kStride]), before = so_far[i * kStep];
+    const A larger = value > before ? value : before;
+    largest[i] = value != value ? value : larger;
+  }
+}
+
+/// Max pooling of long channels-first rows, without the winners: down the window's rows, and then along them. A stride
+/// that is known at compile time turns gathers into shuffles.
+template <class T, int kStride>
+void maxima_of_rows(const PoolArgs& args) {
+  using A = Accumulator<T>;
+  const Sweep &y = args.windows.y, &x = args.windows.x;
+  const bool reads_in_place = std::is_same_v<T, A> && y.taps == 1 && x.padding == 0;
+  for_each_band(args, [&](std::int64_t plane, int begin, int end) HWY_ATTR {
+    thread_local std::vector<A> scratch;
+    const std::int64_t padded = x.inputs + 2 * std::int64_t{x.padding};
+    scratch.resize(padded + x.outputs);
+    const T* image = args.x.as<T>() + plane * args.x.strides[0];
+    for (int output = begin; output < end; ++output) {
+      const Covered rows = y.covered(output);
+      const A* line = reads_in_place ? reinterpret_cast<const A*>(image + rows.begin * x.inputs) : scratch.data();
+      if (!reads_in_place) {
+        A* inside = std::fill_n(scratch.data(), padded, -INFINITY) - padded + x.padding;
+        for (int row = rows.begin; row < rows.end; ++row) raise<1, 1>(inside, inside, image + row * x.inputs, x.inputs);
+      }
+      T* out = args.y.as<T>() + plane * args.y.strides[0] + output * x.outputs;
+      A* largest = std::is_same_v<T, A> ? reinterpret_cast<A*>(out) : scratch.data() + padded;
+      raise<kStride, kStride>(largest, line, line + std::min(x.taps - 1, 1), x.outputs);
+      for (int tap = 2; tap < x.taps; ++tap) raise<1, kStride>(largest, largest, line + tap, x.outputs);
+      if (!std::is_same_v<T, A>) convert_run(out, args.y.dtype, 1, largest, dtype_of<A>(), 1, x.outputs);
+    }
+  });
+}
+
+/// Max pooling over Sweeps or Resizings, one window at a time.
+template <class T, class Axis>
+void maxima_of_pixels(const PoolArgs& args, const Axis& y, const Axis& x) {
   using A = Accumulator<T>;
   const Windows& windows = args.windows;
   for_each_band(args, [&](std::int64_t plane, int begin, int end) HWY_ATTR {
@@ -96,13 +129,19 @@ void maxima_of_pixels(const PoolArgs& args) {
       const std::int64_t at = plane * args.y.strides[0] + output * channels;
       int* winner = args.winners ? args.winners.as<int>() + at : spare.data();
       T* largest = args.y.as<T>() + at;
-      const Covered rows(windows.y, output / windows.x.outputs), columns(windows.x, output % windows.x.outputs);
+      const Covered rows = y.covered(output / x.outputs), columns = x.covered(output % x.outputs);
       std::fill_n(winner, channels, rows.begin * windows.x.inputs + columns.begin);
       std::copy_n(image + *winner * channels, channels, largest);
       for (int row = rows.begin; row < rows.end; ++row) {
         for (int column = columns.begin; column < columns.end; ++column) {
           const int position = row * windows.x.inputs + column;
           const T* in = image + position * channels;
+          if (channels == 1) {
+            const bool wins = beats(static_cast<A>(*in), static_cast<A>(*largest));
+            *largest = *(wins ? in : largest);
+            *winner = wins ? position : *winner;
+            continue;
+          }
           if (!args.winners) {
 #pragma omp simd
             for (std::int64_t i = 0; i < channels; ++i) {
@@ -154,7 +193,7 @@ void averages(const PoolArgs& args) {
     for (int output = begin; output < end; ++output) {
       std::ranges::fill(columns, A{0});
       std::ranges::fill(sums, A{0});
-      const Covered rows(windows.y, output);
+      const Covered rows = windows.y.covered(output);
       for (int row = rows.begin; row < rows.end; ++row)
         add_run(columns.data(), args.x.as<T>() + plane * args.x.strides[0] + row * width, width);
       for_each_in_row(
@@ -182,7 +221,7 @@ void unpool(const PoolArgs& args) {
       for_each_in_row(windows.x, channels, [=, out = columns.data()](std::int64_t from, std::int64_t to) {
         out[to] += static_cast<A>(dy[from]) * share;
       });
-      const Covered rows(windows.y, output);
+      const Covered rows = windows.y.covered(output);
       for (int row = rows.begin; row < rows.end; ++row) add_run(sums.data() + row * width, columns.data(), width);
     }
     for (std::int64_t at = 0; !args.average && at < args.y.strides[0]; at += channels) {
@@ -196,8 +235,12 @@ void unpool(const PoolArgs& args) {
 void pool_planes(const PoolArgs& args) {
   with_floating_type(args.x.dtype, [&]<class T>(T) {
     if (args.average) averages<T>(args);
-    else if (args.x.shape[2] > 1) maxima_of_pixels<T>(args);
-    else maxima_of_planes<T>(args);
+    else if (args.resizes) maxima_of_pixels<T>(args, args.rows, args.columns);
+    else if (args.x.shape[2] > 1) maxima_of_pixels<T>(args, args.windows.y, args.windows.x);
+    else if (args.winners || args.windows.x.outputs < 16 || args.windows.x.stride > 4) maxima_of_planes<T>(args);
+    else
+      std::array{maxima_of_rows<T, 1>, maxima_of_rows<T, 2>, maxima_of_rows<T, 3>,
+                 maxima_of_rows<T, 4>}[args.windows.x.stride - 1](args);
   });
 }
 

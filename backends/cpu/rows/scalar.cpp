@@ -26,45 +26,66 @@ void scale_in(const GradientSink& out, const View& values, T factor) {
   });
 }
 
-/// Rotates all heads at one position. `turns` holds a cosine and a sine for each pair.
-template <class T>
-void rotate_heads(const View& out, const View& in, std::int64_t batch, std::int64_t token, bool interleaved,
-                  const Accumulator<T>* turns) {
+/// A run of tokens of one batch item, with a cosine and a sine for each pair of elements at each token.
+template <class A>
+struct Turns {
+  std::int64_t batch, first_token, tokens;
+  const A *cos, *sin;
+};
+
+template <class T, bool kInterleaved>
+void rotate_heads(const View& out, const View& in, const Turns<Accumulator<T>>& turns) {
   if (!in) return;
-  const std::int64_t pairs = in.shape[3] / 2, step = interleaved ? 2 : 1, gap = interleaved ? 1 : pairs;
+  const std::int64_t pairs = in.shape[3] / 2, step = kInterleaved ? 2 : 1, gap = kInterleaved ? 1 : pairs;
   for (std::int64_t head = 0; head < in.shape[1]; ++head) {
-    const T* x = in.as<T>() + batch * in.strides[0] + head * in.strides[1] + token * in.strides[2];
-    T* y = out.as<T>() + batch * out.strides[0] + head * out.strides[1] + token * out.strides[2];
-    for (std::int64_t i = 0; i < pairs; ++i) {
-      const auto a = static_cast<Accumulator<T>>(x[i * step]), b = static_cast<Accumulator<T>>(x[i * step + gap]);
-      y[i * step] = T(a * turns[2 * i] - b * turns[2 * i + 1]);
-      y[i * step + gap] = T(b * turns[2 * i] + a * turns[2 * i + 1]);
+    for (std::int64_t t = 0; t < turns.tokens; ++t) {
+      const std::int64_t token = turns.first_token + t;
+      const T* x = in.as<T>() + turns.batch * in.strides[0] + head * in.strides[1] + token * in.strides[2];
+      T* y = out.as<T>() + turns.batch * out.strides[0] + head * out.strides[1] + token * out.strides[2];
+      const Accumulator<T>*cos = turns.cos + t * pairs, *sin = turns.sin + t * pairs;
+#pragma omp simd
+      for (std::int64_t i = 0; i < pairs; ++i) {
+        const auto a = static_cast<Accumulator<T>>(x[i * step]), b = static_cast<Accumulator<T>>(x[i * step + gap]);
+        y[i * step] = T(a * cos[i] - b * sin[i]);
+        y[i * step + gap] = T(b * cos[i] + a * sin[i]);
+      }
     }
   }
 }
 
+/// Sines in f64 cost far more than the rotation, so consecutive tasks take the same tokens of different batch items,
+/// and share their sines unless each item has its own offset.
 template <class T>
 void rope_in(const RopeArgs& args, const Shape& shape) {
-  const std::int64_t length = shape[2], pairs = shape[3] / 2;
+  using A = Accumulator<T>;
+  const std::int64_t batches = shape[0], length = shape[2], pairs = shape[3] / 2;
+  const std::int64_t run = std::min<std::int64_t>(length, 16);
   const PartArrays<double> frequencies(pairs, 1);
   for (std::int64_t i = 0; i < pairs; ++i) {
     frequencies[0][i] = args.frequencies ? element(args.frequencies, i)
                                          : std::pow(args.base, -static_cast<double>(i) / static_cast<double>(pairs));
   }
-  const PartArrays<Accumulator<T>> turns(2 * pairs, thread_count());
-  parallel_for(shape[0] * length, grain_for(shape[1] * shape[3]), [&](std::int64_t begin, std::int64_t end, int part) {
-    for (std::int64_t index = begin; index < end; ++index) {
-      const std::int64_t batch = index / length, token = index % length;
-      double position = static_cast<double>(args.offset) + static_cast<double>(token);
-      if (args.offsets)
-        position += static_cast<double>(args.offsets.as<std::int64_t>()[batch * args.offsets.strides[0]]);
-      for (std::int64_t i = 0; i < pairs; ++i) {
-        const double angle = (args.inverse ? -position : position) * frequencies[0][i];
-        turns[part][2 * i] = static_cast<Accumulator<T>>(std::cos(angle));
-        turns[part][2 * i + 1] = static_cast<Accumulator<T>>(std::sin(angle));
+  const PartArrays<A> tables(2 * run * pairs, thread_count());
+  const std::int64_t tasks = batches * ceil_div(length, run);
+  parallel_for(tasks, grain_for(run * shape[1] * shape[3]), [&](std::int64_t begin, std::int64_t end, int part) {
+    A *cos = tables[part], *sin = cos + run * pairs;
+    for (std::int64_t task = begin; task < end; ++task) {
+      const std::int64_t batch = task % batches, first = task / batches * run;
+      const Turns<A> turns{batch, first, std::min(run, length - first), cos, sin};
+      const bool is_new = task == begin || batch == 0 || (args.offsets && args.offsets.strides[0] != 0);
+      for (std::int64_t t = 0; is_new && t < turns.tokens; ++t) {
+        double position = static_cast<double>(args.offset) + static_cast<double>(first + t);
+        if (args.offsets)
+          position += static_cast<double>(args.offsets.as<std::int64_t>()[batch * args.offsets.strides[0]]);
+        for (std::int64_t i = 0; i < pairs; ++i) {
+          const double angle = (args.inverse ? -position : position) * frequencies[0][i];
+          cos[t * pairs + i] = static_cast<A>(std::cos(angle));
+          sin[t * pairs + i] = static_cast<A>(std::sin(angle));
+        }
       }
-      rotate_heads<T>(args.q_out, args.q, batch, token, args.interleaved, turns[part]);
-      rotate_heads<T>(args.k_out, args.k, batch, token, args.interleaved, turns[part]);
+      const auto rotate = args.interleaved ? rotate_heads<T, true> : rotate_heads<T, false>;
+      rotate(args.q_out, args.q, turns);
+      rotate(args.k_out, args.k, turns);
     }
   });
 }

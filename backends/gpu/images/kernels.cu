@@ -102,8 +102,8 @@ class Images final : public ImageKernels {
     });
   }
 
-  void pool(const PoolArgs& args) override { pool_images(args); }
-  void pool_backward(const PoolArgs& args) override { unpool_images(args); }
+  void pool(const PoolArgs& args) override { args.resizes ? resize_images(args, false) : pool_images(args); }
+  void pool_backward(const PoolArgs& args) override { args.resizes ? resize_images(args, true) : unpool_images(args); }
   void batch_norm(const BatchNormArgs& args) override { normalise_channels(args); }
 };
 

@@ -9,6 +9,7 @@ namespace retape::detail::gpu {
 
 void pool_images(const PoolArgs& args);
 void unpool_images(const PoolArgs& args);
+void resize_images(const PoolArgs& args, bool backward);
 void normalise_channels(const BatchNormArgs& args);
 
 /// As dispatch_access, for floating images whose contiguous axis has this `length`. Absent images are ignored.

@@ -1,0 +1,111 @@
+// Adaptive average pooling, linear interpolation and their gradients. All are separable weighted sums: a row of the
+// result first combines whole rows of the other image, and then the columns of that combination.
+
+#include <algorithm>
+#include <retape/backends/cpu/elements.hpp>
+#include <retape/backends/cpu/images/kernels.hpp>
+#include <retape/backends/cpu/parallel.hpp>
+#include <vector>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "retape/backends/cpu/images/resizing.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace retape::detail::cpu::HWY_NAMESPACE {
+namespace {
+
+/// For each result along one axis, the sources that it sums and their weights.
+template <class A>
+struct Terms {
+  std::vector<Covered> covered;
+  std::vector<std::size_t> starts;  // of each result's weights
+  std::vector<A> weights;
+
+  Terms(const Resizing& axis, bool backward) {
+    for (int result = 0; result < (backward ? axis.inputs : axis.outputs); ++result) {
+      const Covered sources = covered.emplace_back(backward ? axis.readers(result) : axis.covered(result));
+      starts.push_back(weights.size());
+      for (int source = sources.begin; source < sources.end; ++source)
+        weights.push_back(backward ? axis.weight<A>(source, result) : axis.weight<A>(result, source, sources));
+    }
+  }
+
+  /// out[i] = the result's weighted sum of in[source * size + i], for each i below `size`.
+  template <class T>
+  HWY_INLINE void combine(A* out, int result, const T* in, std::int64_t size) const {
+    const A* weight = weights.data() + starts[result];
+    const int count = covered[result].end - covered[result].begin;
+    in += covered[result].begin * size;
+    if (size < 8 || count == 0) {
+      for (std::int64_t i = 0; i < size; ++i) {
+        A sum = 0;
+        for (int k = 0; k < count; ++k) sum += weight[k] * static_cast<A>(in[k * size + i]);
+        out[i] = sum;
+      }
+      return;
+    }
+    // Two sources in each pass over the result, and an odd one first.
+    int k = count % 2;
+    if (const A only = weight[0]; k == 1) {
+#pragma omp simd
+      for (std::int64_t i = 0; i < size; ++i) out[i] = only * static_cast<A>(in[i]);
+    }
+    for (; k < count; k += 2) {
+      const T *a = in + k * size, *b = a + size;
+      const A a_weight = weight[k], b_weight = weight[k + 1];
+      if (k == 0) {
+#pragma omp simd
+        for (std::int64_t i = 0; i < size; ++i)
+          out[i] = a_weight * static_cast<A>(a[i]) + b_weight * static_cast<A>(b[i]);
+      } else {
+#pragma omp simd
+        for (std::int64_t i = 0; i < size; ++i)
+          out[i] += a_weight * static_cast<A>(a[i]) + b_weight * static_cast<A>(b[i]);
+      }
+    }
+  }
+};
+
+template <class T>
+void blend(const PoolArgs& args, bool backward) {
+  using A = Accumulator<T>;
+  const View &from = backward ? args.y : args.x, &to = backward ? args.x : args.y;
+  const Terms<A> rows(args.rows, backward), columns(args.columns, backward);
+  const std::int64_t channels = to.shape[2], height = std::ssize(rows.covered);
+  const std::int64_t from_width = (backward ? args.columns.outputs : args.columns.inputs) * channels;
+  const std::int64_t width = std::ssize(columns.covered) * channels;
+  const std::int64_t cost = (from.strides[0] + to.strides[0]) / height;
+  parallel_for(to.shape[0] * height, grain_for(cost), [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
+    std::vector<A> mixed(from_width), unrounded(std::is_same_v<T, A> ? 0 : width);
+    for (std::int64_t line = begin; line < end; ++line) {
+      rows.combine(mixed.data(), static_cast<int>(line % height), from.as<T>() + line / height * from.strides[0],
+                   from_width);
+      A* out = std::is_same_v<T, A> ? to.as<A>() + line * width : unrounded.data();
+      for (int column = 0; column < std::ssize(columns.covered); ++column) {
+        if (channels == 1) columns.combine(out + column, column, mixed.data(), 1);  // compiled without the outer loop
+        else columns.combine(out + column * channels, column, mixed.data(), channels);
+      }
+      if (!std::is_same_v<T, A>) convert_run(to.as<T>() + line * width, to.dtype, 1, out, dtype_of<A>(), 1, width);
+    }
+  });
+}
+
+void blend_planes(const PoolArgs& args, bool backward) {
+  with_floating_type(args.x.dtype, [&]<class T>(T) { blend<T>(args, backward); });
+}
+
+}  // namespace
+}  // namespace retape::detail::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace retape::detail::cpu {
+
+HWY_EXPORT(blend_planes);
+
+void blend_images(const PoolArgs& args, bool backward) { HWY_DYNAMIC_DISPATCH(blend_planes)(args, backward); }
+
+}  // namespace retape::detail::cpu
+#endif
