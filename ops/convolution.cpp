@@ -39,7 +39,7 @@ Tensor in_kernel_order(const Convolution& convolution, const ConvolutionTensors&
   const Tensor& x = tensors[operand];
   if (convolution.naive || !convolution.has_products() || !x.defined() || x.strides()[1] == 1) return x;
   const auto outline = [&](ConvolutionPass pass) {
-    return as_image({nullptr, x.dtype(), convolution.shapes[pass], convolution.shapes[pass]});
+    return as_image({nullptr, x.dtype(), convolution.shapes[pass], contiguous_strides(convolution.shapes[pass])});
   };
   ImageKernels& kernels = backend(x).images();
   if (!kernels.wants_channels_last(

@@ -37,6 +37,8 @@ std::vector<Layer> small_layers() {
       {{2, 5, 7, 11}, 5, {2, 5}, {.stride = {3, 1}, .padding = {1, 3}, .dilation = 2, .groups = 5}},
       {{2, 3, 9, 10}, 3, {5, 4}, {.stride = {2, 3}, .padding = 2, .dilation = {1, 2}, .groups = 3}},
       {{2, 4, 5, 5}, 8, 3, {.groups = 4}},
+      {{2, 12, 6, 9}, 8, {2, 5}, {.stride = {1, 2}, .padding = 2, .groups = 4}},
+      {{1, 8, 4, 11}, 12, {3, 6}, {.padding = 1, .groups = 4}},
       {{1, 17, 3, 2}, 9, 7, {.stride = 3, .padding = {2, 3}}},  // one output pixel
       {{1, 8, 3, 2}, 8, 2, {.padding = 4}},
   };

@@ -116,32 +116,53 @@ void maxima_of_rows(const PoolArgs& args) {
   });
 }
 
+template <class T>
+HWY_INLINE int winner_of_window(const T* plane, int width, Covered rows, Covered columns) {
+  int winner = rows.begin * width + columns.begin;
+  auto largest = static_cast<Accumulator<T>>(plane[winner]);
+  for (int row = rows.begin; row < rows.end; ++row) {
+    for (int position = row * width + columns.begin; position < row * width + columns.end; ++position) {
+      const auto value = static_cast<Accumulator<T>>(plane[position]);
+      // Arithmetic, since a branch on random data is mispredicted.
+      winner += (position - winner) * static_cast<int>(beats(value, largest));
+      largest = static_cast<Accumulator<T>>(plane[winner]);
+    }
+  }
+  return winner;
+}
+
 /// Max pooling over Sweeps or Resizings, one window at a time.
 template <class T, class Axis>
 void maxima_of_pixels(const PoolArgs& args, const Axis& y, const Axis& x) {
   using A = Accumulator<T>;
   const Windows& windows = args.windows;
+  const auto windows_along = [](const Axis& axis) {
+    std::vector<Covered> all(axis.outputs);
+    for (int output = 0; output < axis.outputs; ++output) all[output] = axis.covered(output);
+    return all;
+  };
+  const std::vector<Covered> all_rows = windows_along(y), all_columns = windows_along(x);
   for_each_band(args, [&](std::int64_t plane, int begin, int end) HWY_ATTR {
     const std::int64_t channels = args.x.shape[2];
-    std::vector<int> spare(channels);
+    thread_local std::vector<int> spare;
+    spare.resize(channels);
     const T* image = args.x.as<T>() + plane * args.x.strides[0];
     for (int output = begin * windows.x.outputs; output < end * windows.x.outputs; ++output) {
       const std::int64_t at = plane * args.y.strides[0] + output * channels;
       int* winner = args.winners ? args.winners.as<int>() + at : spare.data();
       T* largest = args.y.as<T>() + at;
-      const Covered rows = y.covered(output / x.outputs), columns = x.covered(output % x.outputs);
+      const Covered rows = all_rows[output / x.outputs], columns = all_columns[output % x.outputs];
+      if (channels == 1) {
+        *winner = winner_of_window(image, x.inputs, rows, columns);
+        *largest = image[*winner];
+        continue;
+      }
       std::fill_n(winner, channels, rows.begin * windows.x.inputs + columns.begin);
       std::copy_n(image + *winner * channels, channels, largest);
       for (int row = rows.begin; row < rows.end; ++row) {
         for (int column = columns.begin; column < columns.end; ++column) {
           const int position = row * windows.x.inputs + column;
           const T* in = image + position * channels;
-          if (channels == 1) {
-            const bool wins = beats(static_cast<A>(*in), static_cast<A>(*largest));
-            *largest = *(wins ? in : largest);
-            *winner = wins ? position : *winner;
-            continue;
-          }
           if (!args.winners) {
 #pragma omp simd
             for (std::int64_t i = 0; i < channels; ++i) {

@@ -13,7 +13,7 @@ bool is_unit(const Sweep& sweep) {
   return sweep.taps == 1 && sweep.stride == 1 && sweep.padding == 0 && sweep.inputs == sweep.outputs;
 }
 
-enum class Method : std::uint8_t { none, depthwise, mma, wgmma };
+enum class Method : std::uint8_t { none, narrow, depthwise, mma, wgmma };
 
 int elements_in(int bytes, DType dtype) { return bytes / static_cast<int>(size_of(dtype)); }
 
@@ -75,12 +75,21 @@ bool is_countable(const ConvolutionArgs& args, const Folding& folding) {
          args.weight.shape.numel() < (1 << 28);
 }
 
+bool suits_narrow_groups(const ConvolutionArgs& args) {
+  if (args.groups() == 1 || !fits_narrow_groups(args)) return false;
+  if (!is_depthwise(args)) return args.weight.shape[1] * args.weight.shape[0] / args.groups() < 16;
+  // The depthwise kernels are faster, but only on whole packs of adjacent channels.
+  const bool is_channels_first = args.x.strides[1] != 1 && args.y.strides[1] != 1;
+  return args.groups() < elements_in(16, args.x.dtype) || (is_channels_first && args.windows.taps() <= 32);
+}
+
 Method method_for(const ConvolutionArgs& args) {
   const Folding folding(args);
   const Windows& windows = folding.rest;
   const bool backward = args.pass == kInput;
   if (args.x.dtype == f64 || !is_countable(args, folding)) return Method::none;
   if (backward && std::max(windows.y.stride, windows.x.stride) > Walk::kMostPhases) return Method::none;
+  if (suits_narrow_groups(args)) return Method::narrow;
   if (is_depthwise(args)) return Method::depthwise;
   // A result with a few channels leaves the tiles nearly empty. With im2col the taps fill them, which pays in f32.
   if (backward && args.x.dtype == f32 && args.x.shape[1] <= 4 && windows.taps() >= 9) return Method::none;
@@ -177,6 +186,9 @@ bool convolve(const ConvolutionArgs& args) {
     context().kernel = "convolution-direct";
   } else if ((method == Method::none || suits_library) && multiply_pixels(args)) {
     context().kernel = "convolution-gemm";
+  } else if (method == Method::narrow) {
+    context().kernel = "convolution-narrow";
+    convolve_narrow_groups(args);
   } else if (method == Method::depthwise) {
     context().kernel = "convolution-depthwise";
     depthwise_convolve(args);
@@ -198,7 +210,7 @@ bool convolve_on_hopper(const ConvolutionArgs& args) {
 bool wants_channels_last(const ConvolutionArgs& args, ConvolutionPass operand) {
   const Method method = method_for(args);
   const int pack = elements_in(16, args.x.dtype);
-  if (method == Method::none) return false;
+  if (method == Method::none || method == Method::narrow) return false;
   if (operand == kWeight) return args.weight.shape[1] % 8 == 0;
   const std::int64_t channels = (operand == kInput ? args.x : args.y).shape[1];
   return method == Method::depthwise ? channels % pack == 0 : channels / args.groups() % group_alignment(args) == 0;

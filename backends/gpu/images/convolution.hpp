@@ -38,6 +38,10 @@ bool convolve_directly(const ConvolutionArgs& args);
 /// One filter for each channel, in f32, f16 or bf16.
 void depthwise_convolve(const ConvolutionArgs& args);
 
+/// For f32, f16 and bf16, and strides of at most Walk::kMostPhases.
+bool fits_narrow_groups(const ConvolutionArgs& args);
+void convolve_narrow_groups(const ConvolutionArgs& args);
+
 namespace sm80 {
 /// For f16 and bf16.
 void gather(const Gather& gather);

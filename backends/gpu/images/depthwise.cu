@@ -22,8 +22,6 @@ __device__ __forceinline__ void with_run(int taps, const F& function) {
   else function(std::integral_constant<int, 1>{});
 }
 
-constexpr bool slides(const Walk& walk) { return walk.step == 1 && walk.offset_step == 1; }
-
 /// The source pixels under a run of taps, for each pixel of a strip.
 template <class T, bool kSlides, int kTaps>
 struct Window {
@@ -115,73 +113,6 @@ __global__ void RETAPE_LAUNCH_BOUNDS(kBlock, 4) depthwise_gather(const RETAPE_GR
   }
 }
 
-/// For fewer channels than fill a pack, as when filtering a picture: one thread for each strip of one channel, with any
-/// strides.
-struct ElementParams {
-  Gather gather;     // as in GatherParams, but nothing is packed
-  PixelGrid planes;  // of strips
-  SmallDivisor channels, phases_x, phases_y;
-};
-
-template <class T, bool kSlides>
-__global__ void RETAPE_LAUNCH_BOUNDS(kBlock, 6) depthwise_elements(const RETAPE_GRID_CONSTANT ElementParams p) {
-  const Gather& g = p.gather;
-  await_previous_kernel();
-  if (grid_thread() >= p.planes.count) return;
-  Pixel at = p.planes[static_cast<int>(grid_thread())];
-  const int channel = p.channels.divide(at.image), phase_y = p.phases_y.divide(at.row),
-            phase_x = p.phases_x.divide(at.column);
-  at.column *= kStrip;
-  const Taps rows = g.y.taps[phase_y], columns = g.x.taps[phase_x];
-  const View &source = g.source.view, &weight = g.weight;
-  const auto stride = static_cast<int>(source.strides[3]),
-             tap_stride = g.x.tap_step * static_cast<int>(weight.strides[3]);
-  const int left = g.x.source(at.column) + columns.offset;
-  const T* const plane = source.as<T>() + pixel_offset(source, {at.image, 0, left}) + channel * source.strides[1];
-  Floats<kStrip> sums{};
-#pragma unroll 1
-  for (int m = 0; m < rows.count; ++m) {
-    const int y = g.y.source(at.row) + rows.offset + m * g.y.offset_step;
-    if (!g.y.holds(y)) continue;
-    const T* const row = plane + y * source.strides[2];
-    const T* const factors = weight.as<T>() + pixel_offset(weight, {0, rows.first + m * g.y.tap_step, columns.first}) +
-                             channel * weight.strides[1];
-    const auto pixel = [&](int x) { return g.x.holds(left + x) ? row[x * stride] : T{}; };
-    // With kSlides (stride and dilation 1), neighbouring outputs' windows overlap, so each pixel is loaded once for all
-    // the taps that use it.
-    constexpr int kTaps = kSlides ? 8 : 2, kLoads = kSlides ? kTaps + kStrip - 1 : kTaps * kStrip;
-#pragma unroll 1
-    for (int done = 0; done < columns.count; done += kTaps) {
-      const int taps = columns.count - done;
-      T pixels[kLoads] = {}, own[kTaps] = {};
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        if (kSlides && i < taps + kStrip - 1) pixels[i] = pixel(done + i);
-        if (!kSlides && i / kStrip < taps)
-          pixels[i] = pixel((done + i / kStrip) * g.x.offset_step + i % kStrip * g.x.step);
-      }
-#pragma unroll
-      for (int tap = 0; tap < kTaps; ++tap)
-        if (tap < taps) own[tap] = factors[(done + tap) * tap_stride];
-#pragma unroll
-      for (int tap = 0; tap < kTaps; ++tap) {
-        if (tap >= taps) continue;
-#pragma unroll
-        for (int i = 0; i < kStrip; ++i)
-          sums[i] += to_float(pixels[kSlides ? tap + i : tap * kStrip + i]) * to_float(own[tap]);
-      }
-    }
-  }
-  const float bias = g.bias ? to_float(g.bias.as<T>()[channel]) : 0;
-  const std::int64_t offset = result_offset(g, at, phase_y, phase_x);
-  T* const out = g.result.as<T>() + offset + channel * g.result.strides[1];
-#pragma unroll
-  for (int i = 0; i < kStrip; ++i) {
-    if (offset >= 0 && (at.column + i) * g.x.phases + phase_x < g.x.results)
-      out[i * g.x.phases * g.result.strides[3]] = from_float<T>(sums[i] + bias);
-  }
-}
-
 /// For the weight's gradient, each thread sums one pack of channels under one run of taps: a task. A block has a few
 /// adjacent packs under several runs, which read the same pixels. Its remaining threads repeat those tasks on other
 /// strips.
@@ -260,32 +191,9 @@ View as_one_image(View weight) {
   return weight;
 }
 
-void gather_elements(const ConvolutionArgs& args) {
-  const bool forward = args.pass == kOutput;
-  const View& result = forward ? args.y : args.x;
-  const auto walk = forward ? Walk::forward : Walk::backward;
-  const Gather g{.source = {forward ? args.x : args.y},
-                 .weight = as_one_image(args.weight),
-                 .result = result,
-                 .bias = args.bias,
-                 .y = walk(args.windows.y),
-                 .x = walk(args.windows.x)};
-  const PixelGrid planes(result.shape.product(0, 2), result.shape[2], ceil_div(g.x.count, kStrip) * g.x.phases);
-  dispatch_float(result.dtype, [&]<class T>(T) {
-    launch(slides(g.x) ? depthwise_elements<T, true> : depthwise_elements<T, false>,
-           {.grid = ceil_div(planes.count, kBlock), .block = kBlock, .early = true},
-           {g, planes, SmallDivisor(result.shape[1]), SmallDivisor(g.x.phases), SmallDivisor(g.y.phases)});
-  });
-}
-
 void gather(const ConvolutionArgs& args) {
   const bool forward = args.pass == kOutput;
   const int width = pack_size(args.x.dtype);
-  const std::int64_t elements = std::max(args.x.shape.numel(), args.y.shape.numel());
-  const auto has_near_columns = [](const View& x) { return x.shape[3] * x.strides[3] < 1 << 26; };
-  if (args.groups() < width && elements < 1 << 26 && has_near_columns(forward ? args.x : args.y) &&
-      has_near_columns(args.weight))
-    return gather_elements(args);
   const PackedOperand source(forward ? args.x : args.y, 1, width), weight(as_one_image(args.weight), 1, width);
   const View& result = forward ? args.y : args.x;
   View packed = result;
@@ -301,7 +209,7 @@ void gather(const ConvolutionArgs& args) {
   const int packs = g.source.pitch / width, count = strips.grid.count * g.y.phases * g.x.phases * packs;
   dispatch_float(result.dtype, [&](auto zero) {
     using T = decltype(zero);
-    launch(slides(g.x) ? depthwise_gather<T, true> : depthwise_gather<T, false>,
+    launch(g.x.slides() ? depthwise_gather<T, true> : depthwise_gather<T, false>,
            {.grid = ceil_div(count, kBlock), .block = kBlock, .early = true},
            {g, strips, SmallDivisor(packs), SmallDivisor(g.x.phases), SmallDivisor(g.y.phases), count});
   });
@@ -332,7 +240,7 @@ void correlate(const ConvolutionArgs& args) {
   const Buffer partials(current_device(), splits * c.partial_size() * sizeof(float));
   dispatch_float(args.x.dtype, [&](auto zero) {
     using T = decltype(zero);
-    launch(slides(c.x_walk) ? depthwise_correlate<T, true> : depthwise_correlate<T, false>,
+    launch(c.x_walk.slides() ? depthwise_correlate<T, true> : depthwise_correlate<T, false>,
            {.grid = {blocks, splits}, .block = kBlock, .early = true},
            {c, strips, SmallDivisor(packs), SmallDivisor(runs), SmallDivisor(pack_blocks), SmallDivisor(row_runs),
             partials.data<float>()});

@@ -66,6 +66,8 @@ struct Walk {
     return walk;
   }
 
+  /// Whether neighbouring results and neighbouring taps both read neighbouring pixels.
+  constexpr bool slides() const { return step == 1 && offset_step == 1; }
   constexpr int source(int i) const { return lower + i * step; }
   constexpr bool holds(int position) const { return static_cast<unsigned>(position) < static_cast<unsigned>(sources); }
 };
