@@ -41,15 +41,19 @@ struct Work {
   bool keys_end_early;  // before the tensor does, so TMA reads on instead of filling in zeros
 };
 
+/// With one warpgroup, three blocks share a multiprocessor. They drift apart, so that the start and the end of one
+/// block's tile, which dominate a short sequence, run under the others' products.
 template <class T, int Dim, int Groups, Options kOptions, int ValueDim = Dim>
 struct Forward {
   static constexpr bool kAny = kOptions == Options::any, kMayDrop = kOptions != Options::none;
-  static constexpr int kKeys = Dim == 256 ? 64 : 128;
+  static constexpr int kKeys = Dim == 256 || Groups == 1 ? 64 : 128;
+  static constexpr int kResident = Groups == 1 ? 3 : 1;
   static constexpr int kQueries = Groups * kGroupRows;
   static constexpr int kThreads = (Groups + 1) * kGroupThreads;
-  static constexpr int kGroupRegisters = Groups == 3 ? 160 : kAny && Dim > 64 ? 240 : 232;
-  static constexpr int kLoaderRegisters = Groups == 3 ? 32 : 504 - 2 * kGroupRegisters;
-  static constexpr unsigned kStages = Dim == 64 ? 4 : 2, kQueryStages = Dim > 128 ? 1 : 2 + (Dim == 64 && Groups == 2);
+  static constexpr int kGroupRegisters = Groups == 1 ? 136 : Groups == 3 ? 160 : kAny && Dim > 64 ? 240 : 232;
+  static constexpr int kLoaderRegisters = Groups == 1 ? 24 : Groups == 3 ? 32 : 504 - 2 * kGroupRegisters;
+  static constexpr unsigned kStages = Groups == 1 ? 3 : Dim == 64 ? 4 : 2;
+  static constexpr unsigned kQueryStages = Dim > 128 ? 1 : 2 + (Dim == 64 && Groups == 2);
 
   SharedTile<kQueries, Dim> q[kQueryStages];
   SharedTile<kKeys, Dim> k[kStages];
@@ -142,9 +146,11 @@ struct Forward {
 
   // Ping-pong scheduling: the warpgroups issue their products in turn, so that each softmax overlaps another
   // warpgroup's products.
-  __device__ __forceinline__ static void take_turn(int group) { named_sync(kTurnBarrier + group, 2 * kGroupThreads); }
+  __device__ __forceinline__ static void take_turn(int group) {
+    if (Groups > 1) named_sync(kTurnBarrier + group, 2 * kGroupThreads);
+  }
   __device__ __forceinline__ static void pass_turn(int group) {
-    named_arrive(kTurnBarrier + (group + 1 == Groups ? 0 : group + 1), 2 * kGroupThreads);
+    if (Groups > 1) named_arrive(kTurnBarrier + (group + 1 == Groups ? 0 : group + 1), 2 * kGroupThreads);
   }
 
   /// Releases `count` blocks of keys that only other warpgroups can see, keeping the rings and the turns in step.
@@ -289,7 +295,8 @@ struct Forward {
 };
 
 template <class Block>
-__global__ void __launch_bounds__(Block::kThreads, 1) attention_forward_kernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(Block::kThreads, Block::kResident)
+    attention_forward_kernel(const __grid_constant__ Params p) {
   Block& block = shared_memory<Block>();
   if (threadIdx.x == 0) {
     prefetch_map(p.q);
@@ -335,17 +342,28 @@ void run(AttentionArgs args) {
                       static_cast<float>(args.dropout.scale),
                       bad_sequence_flag(),
                       counter.data()};
-  const int blocks = std::min(params.order.count(), properties().multiprocessors);
+  const int blocks = std::min(params.order.count(), Block::kResident * properties().multiprocessors);
   launch(attention_forward_kernel<Block>,
          {.grid = blocks, .block = Block::kThreads, .shared_bytes = sizeof(Block), .early = true}, params);
+}
+
+/// About how many keys a query sees.
+std::int64_t typical_keys(const AttentionArgs& args) {
+  const Visibility& visibility = args.visibility;
+  const std::int64_t keys = args.k.shape[2] / std::max<std::int64_t>(visibility.packed, 1);
+  const std::int64_t seen =
+      visibility.causal ? keys - std::min(args.q.shape[2] / std::max<std::int64_t>(visibility.packed, 1), keys) / 2
+                        : keys;
+  return visibility.window > 0 ? std::min<std::int64_t>(seen, visibility.window * (visibility.causal ? 1 : 2)) : seen;
 }
 
 template <class T, Options kOptions>
 void run_for_shape(const AttentionArgs& args) {
   if (widest_head(args) > 64) return run<Forward<T, 128, 2, kOptions>>(args);
   if constexpr (kOptions != Options::any) {
-    // A third warpgroup hides more of the exponentials, but its larger tiles suit only long sequences. They must fill
-    // the device's last wave too, or if causal be so many that the longest does not end last.
+    if (typical_keys(args) <= 512) return run<Forward<T, 64, 1, kOptions>>(args);
+    // A third warpgroup hides more of the exponentials, but its larger tiles suit only long sequences. It must cut the
+    // waves of blocks by a quarter. Causal tiles differ in cost, and need more than two waves to even out.
     const auto waves = [&](int groups) {
       return ceil_div(args.q.shape.product(0, 2) * ceil_div(args.q.shape[2], groups * kGroupRows),
                       properties().multiprocessors);
