@@ -116,7 +116,8 @@ __device__ __forceinline__ void stream(std::int64_t begin, std::int64_t end, int
     }
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      if (i + u * step < end) use(i + u * step, loaded[u]);
+      if (i + u * step >= end) break;  // a branch, or ptxas may put a use, which waits, between the loads
+      use(i + u * step, loaded[u]);
     }
   }
 }
