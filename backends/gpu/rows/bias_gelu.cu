@@ -5,20 +5,12 @@
 namespace retape::detail::gpu {
 namespace {
 
-template <UnaryOp kOp>
-__device__ __forceinline__ float activation(float x) {
-  return unary<kOp, float, FastMath>(x);
-}
-template <UnaryOp kOp>
-__device__ __forceinline__ float activation_backward(float dy, float x) {
-  return unary_backward<kOp, float, FastMath>(dy, x);
-}
-
 /// Its inputs are x, and for backward dy.
 template <class T, bool kBackward>
 struct BiasGelu : RowKernel<T, 2, kBackward ? 2 : 1> {
   static constexpr int kBlocks = kBackward ? 1 : 2;
   static constexpr bool kKeepsColumns = true;
+  using Math = std::conditional_t<sizeof(T) == 2, NarrowMath, FastMath>;
   ColumnVector bias;
   bool tanh;
   PartialSums dbias;
@@ -37,12 +29,12 @@ struct BiasGelu : RowKernel<T, 2, kBackward ? 2 : 1> {
         team.each([&](int i) { v[i] += biases[k][i]; });
         if constexpr (kBackward) {
           const auto dy = team.read(1, k);
-          if (tanh) team.each([&](int i) { v[i] = activation_backward<UnaryOp::gelu_tanh>(dy[i], v[i]); });
-          else team.each([&](int i) { v[i] = activation_backward<UnaryOp::gelu>(dy[i], v[i]); });
+          if (tanh) team.each([&](int i) { v[i] = unary_backward<UnaryOp::gelu_tanh, float, Math>(dy[i], v[i]); });
+          else team.each([&](int i) { v[i] = unary_backward<UnaryOp::gelu, float, Math>(dy[i], v[i]); });
           team.each([&](int i) { dbiases[k][i] += v[i]; });
         } else {
-          if (tanh) team.each([&](int i) { v[i] = activation<UnaryOp::gelu_tanh>(v[i]); });
-          else team.each([&](int i) { v[i] = activation<UnaryOp::gelu>(v[i]); });
+          if (tanh) team.each([&](int i) { v[i] = unary<UnaryOp::gelu_tanh, float, Math>(v[i]); });
+          else team.each([&](int i) { v[i] = unary<UnaryOp::gelu, float, Math>(v[i]); });
         }
         team.write(this->out, k, v);
       });
