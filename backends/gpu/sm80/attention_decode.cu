@@ -193,9 +193,11 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 1) attention_decode_ker
   // Lengths in memory may not be read before the previous kernel has ended.
   if (args.visibility.key_lengths == nullptr && args.visibility.query_start == nullptr) {
     const Share early(Band::of_queries(args.visibility.sequence(batch)).seen(queries), round);
-    const int key = early.begin + warp_id() * kKeys, count = min(early.end - key, kKeys);
-    prefetch_rows(rows_from<T>(args.k, batch, kv_head, key), count, dim);
-    prefetch_rows(rows_from<T>(args.v, batch, kv_head, key), count, value_dim);
+    const int rounds = early.end - early.begin >= 8 * round ? 2 : 1;  // a second round delays a short run
+    for (int i = 0, key = early.begin + warp_id() * kKeys; i < rounds; ++i, key += round) {
+      prefetch_rows(rows_from<T>(args.k, batch, kv_head, key), min(early.end - key, kKeys), dim);
+      prefetch_rows(rows_from<T>(args.v, batch, kv_head, key), min(early.end - key, kKeys), value_dim);
+    }
   }
   Operands<T, Dim> operands;
   await_previous_kernel();
@@ -325,9 +327,9 @@ int parts_for(std::int64_t heads, std::int64_t resident, std::int64_t rounds) {
   constexpr std::int64_t kRoundsToMerge = 8;
   if (heads > kMostSplitHeads || rounds <= 2) return 1;
   if (2 * heads <= resident) return static_cast<int>(std::min({resident / heads, rounds, std::int64_t{kMostParts}}));
-  int parts = 1;
-  while ((parts + 1) * kRoundsToMerge <= rounds && 4 * heads * parts < 3 * round_up(heads * parts, resident)) ++parts;
-  return parts;
+  for (int parts = 1; parts * kRoundsToMerge <= rounds; ++parts)
+    if (4 * heads * parts >= 3 * round_up(heads * parts, resident)) return parts;
+  return 1;
 }
 
 template <class T, int Dim>
@@ -335,9 +337,12 @@ void run(const AttentionArgs& args) {
   constexpr int kKeys = Operands<T, Dim>::kKeys;
   const std::int64_t heads = args.k.shape.product(0, 2), keys = args.k.shape[2];
   const int rows = static_cast<int>(args.q.shape[2]) * group_size(args), processors = properties().multiprocessors;
-  // A multiprocessor has registers for kMostWarps warps. Many heads get smaller blocks, whose waits then overlap.
+  // A multiprocessor has registers for kMostWarps warps. Many heads get smaller blocks, whose starts and ends then
+  // overlap. Over many rounds it matters more that a large block reads long runs of memory.
+  const bool is_long = keys >= 32 * kMostWarps * kKeys;
+  const auto is_crowded = [&](int warps) { return !is_long && warps > 2 && heads * warps > processors * kMostWarps; };
   int warps = kMostWarps;
-  while (warps > 1 && (warps / 2 * kKeys >= keys || (warps > 2 && heads * warps > processors * kMostWarps))) warps /= 2;
+  while (warps > 1 && (warps / 2 * kKeys >= keys || is_crowded(warps))) warps /= 2;
   const int parts = parts_for(heads, processors * kMostWarps / warps, ceil_div(keys, warps * kKeys));
   constexpr std::size_t kRowBytes = Dim * sizeof(float) + sizeof(float2);
   const GuestCounters counters(parts > 1 ? heads : 0);
