@@ -21,6 +21,17 @@ struct Items {
   int lanes_down = 1, lanes_across = 1;
 };
 
+struct Site {
+  std::int64_t group, pack;  // of planes, and of channels
+  int pixel, row, column;
+
+  __device__ __forceinline__ Site(const Items& items, std::int64_t item) : group(item) {
+    pack = items.packs.divide(group);
+    row = pixel = static_cast<int>(items.pixels.divide(group));
+    column = items.columns.divide(row);
+  }
+};
+
 template <class A>
 struct Candidate {
   A value;
@@ -45,12 +56,9 @@ __global__ void RETAPE_LAUNCH_BOUNDS(kThreads, 3) resize_kernel(const RETAPE_GRI
   for (std::int64_t base = std::int64_t{blockIdx.x} * per_block; base < items.count;
        base += std::int64_t{gridDim.x} * per_block) {
     const std::int64_t item = base + threadIdx.x / lanes;
-    std::int64_t index = std::min(item, items.count - 1);
-    const std::int64_t channel = items.packs.divide(index) * kWidth;
-    const int pixel = static_cast<int>(items.pixels.divide(index));
-    const std::int64_t first_plane = index * kPlanes<Access>;
-    int row = pixel;
-    const int column = items.columns.divide(row);
+    const Site site(items, std::min(item, items.count - 1));
+    const std::int64_t first_plane = site.group * kPlanes<Access>, channel = site.pack * kWidth;
+    const int pixel = site.pixel, row = site.row, column = site.column;
     const Covered rows = kBackward ? args.rows.readers(row) : args.rows.covered(row);
     const Covered columns = kBackward ? args.columns.readers(column) : args.columns.covered(column);
 
@@ -114,6 +122,58 @@ __global__ void RETAPE_LAUNCH_BOUNDS(kThreads, 3) resize_kernel(const RETAPE_GRI
   }
 }
 
+/// The two inputs between which an output lies along one axis. At an edge, or if the axis keeps its length, there is
+/// one.
+template <class A>
+struct Neighbours {
+  int first, step;
+  A share = 0;  // of the second
+
+  __device__ __forceinline__ Neighbours(const Resizing& axis, int output) : first(output), step(0) {
+    if (!axis.interpolates) return;
+    const double place = axis.place(output);
+    first = static_cast<int>(place);
+    step = first + 1 < axis.inputs ? 1 : 0;
+    share = static_cast<A>(place - first);
+  }
+  __device__ __forceinline__ A blend(A a, A b) const { return step == 0 ? a : a * (1 - share) + b * share; }
+};
+
+/// Interpolation's forward pass has four terms at most, so it needs no loops and all its loads are in flight at once.
+template <class Access>
+__global__ void RETAPE_LAUNCH_BOUNDS(kThreads, 3)
+    interpolate_kernel(const RETAPE_GRID_CONSTANT PoolArgs args, Items items) {
+  using A = typename Access::Value;
+  constexpr int kWidth = Access::kWidth;
+  await_previous_kernel();
+  for (std::int64_t item = grid_thread(); item < items.count; item += grid_threads()) {
+    const Site site(items, item);
+    const Neighbours<A> rows(args.rows, site.row), columns(args.columns, site.column);
+    const std::int64_t first_plane = site.group * kPlanes<Access>, channel = site.pack * kWidth;
+    const std::int64_t across = columns.step * args.x.strides[1],
+                       down = rows.step * args.columns.inputs * args.x.strides[1];
+    std::int64_t from = first_plane * args.x.strides[0] +
+                        (rows.first * args.columns.inputs + columns.first) * args.x.strides[1] + channel;
+    typename Access::Loaded corners[kPlanes<Access>][4];
+#pragma unroll
+    for (int p = 0; p < kPlanes<Access>; ++p) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) corners[p][i] = Access::load(elements(args.x), from + i / 2 * down + i % 2 * across);
+      if (first_plane + p + 1 < args.x.shape[0]) from += args.x.strides[0];
+    }
+    std::int64_t to = first_plane * args.y.strides[0] + site.pixel * args.y.strides[1] + channel;
+#pragma unroll
+    for (int p = 0; p < kPlanes<Access>; ++p, to += args.y.strides[0]) {
+      const auto& at = corners[p];
+      std::array<A, kWidth> values;
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e)
+        values[e] = rows.blend(columns.blend(at[0][e], at[1][e]), columns.blend(at[2][e], at[3][e]));
+      if (first_plane + p < args.y.shape[0]) Access::store(elements(args.y), to, values);
+    }
+  }
+}
+
 template <bool kBackward>
 void run(const PoolArgs& args) {
   const View& to = kBackward ? args.x : args.y;
@@ -125,6 +185,9 @@ void run(const PoolArgs& args) {
     Items items{Divisor(packs), Divisor(to.shape[1]),
                 SmallDivisor(kBackward ? args.columns.inputs : args.columns.outputs),
                 ceil_div(to.shape[0], kPlanes<Access>) * to.shape[1] * packs};
+    const auto has_neighbours = [](const Resizing& axis) { return axis.interpolates || axis.inputs == axis.outputs; };
+    if (!kBackward && args.average && has_neighbours(args.rows) && has_neighbours(args.columns))
+      return launch(interpolate_kernel<Access>, one_thread_each(items.count), args, items);
     const auto wants_lanes = [&] {
       const int lanes = items.lanes_down * items.lanes_across;
       return lanes < properties().warp_size && items.count * lanes < 512 * properties().multiprocessors;
