@@ -79,8 +79,10 @@ bool suits_narrow_groups(const ConvolutionArgs& args) {
   if (args.groups() == 1 || !fits_narrow_groups(args)) return false;
   if (!is_depthwise(args)) return args.weight.shape[1] * args.weight.shape[0] / args.groups() < 16;
   // The depthwise kernels are faster, but only on whole packs of adjacent channels.
+  constexpr std::int64_t kNotWorthCopying = 1 << 22;  // multiply-adds
   const bool is_channels_first = args.x.strides[1] != 1 && args.y.strides[1] != 1;
-  return args.groups() < elements_in(16, args.x.dtype) || (is_channels_first && args.windows.taps() <= 32);
+  return args.groups() < elements_in(16, args.x.dtype) ||
+         (is_channels_first && args.y.shape.numel() * args.windows.taps() <= kNotWorthCopying);
 }
 
 Method method_for(const ConvolutionArgs& args) {
@@ -176,6 +178,43 @@ void multiply_implicitly(const ConvolutionArgs& args, bool hopper) {
   }
 }
 
+/// Narrow groups, as in ResNeXt, would each leave a tile nearly empty. So several become one wider group, with a
+/// block-diagonal weight. This gives that convolution, whose weight is channels-last and has no memory yet.
+std::optional<ConvolutionArgs> with_merged_groups(const ConvolutionArgs& args) {
+  constexpr std::int64_t kNarrow = 16, kTile = 64;
+  const Shape& shape = args.weight.shape;
+  const std::int64_t width = std::max(shape[0] / args.groups(), shape[1]);
+  if (width > kNarrow || is_depthwise(args) || (args.pass != kWeight && !fits_narrow_groups(args))) return {};
+  std::int64_t merged = kTile / width;
+  while (args.groups() % merged != 0) --merged;
+  ConvolutionArgs wide = args;
+  const std::int64_t channels = wide.weight.shape[1] *= merged;
+  wide.weight.strides = {shape[2] * shape[3] * channels, 1, shape[3] * channels, channels};
+  const Method method = method_for(wide);
+  return merged > 1 && (method == Method::mma || method == Method::wgmma) ? std::optional(wide) : std::nullopt;
+}
+
+void multiply_merged_groups(const ConvolutionArgs& args, ConvolutionArgs wide) {
+  const Buffer weight(current_device(), wide.weight.shape.numel() * size_of(wide.weight.dtype));
+  wide.weight.data = weight.data();
+  // [wide groups, groups in each, filters, channels, height, width], in the given weight and in the wide one.
+  const Shape& shape = args.weight.shape;
+  const std::int64_t merged = args.groups() / wide.groups(), filters = shape[0] / args.groups();
+  const auto blocks_of = [&](const View& whole, std::int64_t diagonal_step) {
+    const Shape& step = whole.strides;
+    return View{whole.data,
+                whole.dtype,
+                {wide.groups(), merged, filters, shape[1], shape[2], shape[3]},
+                {merged * filters * step[0], filters * step[0] + diagonal_step, step[0], step[1], step[2], step[3]}};
+  };
+  const View given = blocks_of(args.weight, 0), diagonal = blocks_of(wide.weight, shape[1]);
+  if (args.pass != kWeight) primitives().fill({weight.data(), wide.weight.dtype, {wide.weight.shape.numel()}, {1}}, 0);
+  if (args.pass != kWeight || args.accumulate) primitives().copy(diagonal, given);
+  multiply_implicitly(wide, method_for(wide) == Method::wgmma);
+  // A zero weight does not remove another group's infinity or NaN.
+  args.pass == kWeight ? primitives().copy(given, diagonal) : repair_groups(args);
+}
+
 }  // namespace
 
 bool convolve(const ConvolutionArgs& args) {
@@ -186,6 +225,9 @@ bool convolve(const ConvolutionArgs& args) {
     context().kernel = "convolution-direct";
   } else if ((method == Method::none || suits_library) && multiply_pixels(args)) {
     context().kernel = "convolution-gemm";
+  } else if (const std::optional<ConvolutionArgs> wide = with_merged_groups(args)) {
+    context().kernel = "convolution-merged";
+    multiply_merged_groups(args, *wide);
   } else if (method == Method::narrow) {
     context().kernel = "convolution-narrow";
     convolve_narrow_groups(args);
@@ -208,6 +250,8 @@ bool convolve_on_hopper(const ConvolutionArgs& args) {
 }
 
 bool wants_channels_last(const ConvolutionArgs& args, ConvolutionPass operand) {
+  if (const std::optional<ConvolutionArgs> wide = with_merged_groups(args))
+    return operand != kWeight && wants_channels_last(*wide, operand);
   const Method method = method_for(args);
   const int pack = elements_in(16, args.x.dtype);
   if (method == Method::none || method == Method::narrow) return false;

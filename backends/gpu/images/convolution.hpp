@@ -41,6 +41,8 @@ void depthwise_convolve(const ConvolutionArgs& args);
 /// For f32, f16 and bf16, and strides of at most Walk::kMostPhases.
 bool fits_narrow_groups(const ConvolutionArgs& args);
 void convolve_narrow_groups(const ConvolutionArgs& args);
+/// Computes again, within their own groups, the results that are not finite. The result is aligned and has no gaps.
+void repair_groups(const ConvolutionArgs& args);
 
 namespace sm80 {
 /// For f16 and bf16.

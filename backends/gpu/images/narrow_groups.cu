@@ -7,7 +7,7 @@
 namespace retape::detail::gpu {
 namespace {
 
-constexpr int kStrip = 4, kBlock = 128;
+constexpr int kStrip = 4, kBlock = 128, kPacksToScan = 4;
 
 struct Params {
   Gather gather;  // nothing is packed
@@ -20,15 +20,10 @@ struct Params {
   std::int64_t group_stride, result_stride, source_stride;  // in the weight, of a group and of its channels
 };
 
+/// `at.column` numbers the strips of a row, and their phases.
 template <class T, bool kSlides>
-__global__ void RETAPE_LAUNCH_BOUNDS(kBlock, 6) narrow_groups_kernel(const RETAPE_GRID_CONSTANT Params p) {
+__device__ __forceinline__ void compute_strip(const Params& p, int channel, Pixel at) {
   const Gather& g = p.gather;
-  await_previous_kernel();
-  if (grid_thread() >= p.count) return;
-  int index = static_cast<int>(grid_thread());
-  int channel = p.inner_channels.divide(index);
-  Pixel at = p.strips[index];
-  channel += p.outer_channels.divide(at.image);
   const int phase_y = p.phases_y.divide(at.row), phase_x = p.phases_x.divide(at.column);
   at.column *= kStrip;
   int group = channel;
@@ -88,6 +83,73 @@ __global__ void RETAPE_LAUNCH_BOUNDS(kBlock, 6) narrow_groups_kernel(const RETAP
   }
 }
 
+template <class T, bool kSlides>
+__global__ void RETAPE_LAUNCH_BOUNDS(kBlock, 6) narrow_groups_kernel(const RETAPE_GRID_CONSTANT Params p) {
+  await_previous_kernel();
+  if (grid_thread() >= p.count) return;
+  int index = static_cast<int>(grid_thread());
+  int channel = p.inner_channels.divide(index);
+  Pixel at = p.strips[index];
+  channel += p.outer_channels.divide(at.image);
+  compute_strip<T, kSlides>(p, channel, at);
+}
+
+/// Scans a result without gaps, and computes again the strip of each element that is not finite.
+template <class T>
+__global__ void RETAPE_LAUNCH_BOUNDS(kBlock, 6) repair_kernel(const RETAPE_GRID_CONSTANT Params p, std::int64_t count) {
+  constexpr int kWidth = kPackSize<T>;
+  const View& result = p.gather.result;
+  const std::int64_t first = (std::int64_t{blockIdx.x} * kPacksToScan * kBlock + threadIdx.x) * kWidth;
+  await_previous_kernel();
+  float probe = 0;  // a product with 0 is NaN unless the value is finite
+  const bool is_whole = first + (kPacksToScan - 1) * kBlock * kWidth + kWidth <= count;
+  if (is_whole) {
+#pragma unroll
+    for (int i = 0; i < kPacksToScan; ++i) {
+      const Pack<T> values = load_pack<kWidth>(result.as<T>() + first + i * kBlock * kWidth);
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) probe += values[e] * 0;
+    }
+    if (probe == 0) return;
+  }
+#pragma unroll 1
+  for (int i = 0; i < kPacksToScan * kWidth; ++i) {
+    const std::int64_t offset = first + i / kWidth * kBlock * kWidth + i % kWidth;
+    if (offset >= count) return;
+    if (to_float(result.as<T>()[offset]) * 0 == 0) continue;
+    const auto along = [&](int axis) {
+      return result.shape[axis] == 1 ? 0 : static_cast<int>(offset / result.strides[axis] % result.shape[axis]);
+    };
+    const int phases = p.phases_x.value(), column = along(3);
+    compute_strip<T, false>(p, along(1), {along(0), along(2), column / phases / kStrip * phases + column % phases});
+  }
+}
+
+Params params_of(const ConvolutionArgs& args) {
+  const bool forward = args.pass == kOutput;
+  const View &result = forward ? args.y : args.x, &source = forward ? args.x : args.y, &weight = args.weight;
+  const auto walk = forward ? Walk::forward : Walk::backward;
+  const Gather g{.source = {source, static_cast<int>(source.shape[1] / args.groups())},
+                 .weight = weight,
+                 .result = result,
+                 .bias = args.bias,
+                 .y = walk(args.windows.y),
+                 .x = walk(args.windows.x)};
+  const std::int64_t channels = result.shape[1], inner = result.strides[1] == 1 ? channels : 1;
+  const PixelGrid strips(result.shape[0] * channels / inner, result.shape[2], ceil_div(g.x.count, kStrip) * g.x.phases);
+  return {g,
+          SmallDivisor(inner),
+          SmallDivisor(channels / inner),
+          strips,
+          SmallDivisor(g.x.phases),
+          SmallDivisor(g.y.phases),
+          SmallDivisor(channels / args.groups()),
+          strips.count * static_cast<int>(inner),
+          weight.shape[0] / args.groups() * weight.strides[0],
+          weight.strides[forward ? 0 : 1],
+          weight.strides[forward ? 1 : 0]};
+}
+
 }  // namespace
 
 bool fits_narrow_groups(const ConvolutionArgs& args) {
@@ -100,31 +162,20 @@ bool fits_narrow_groups(const ConvolutionArgs& args) {
 }
 
 void convolve_narrow_groups(const ConvolutionArgs& args) {
-  const bool forward = args.pass == kOutput;
-  const View &result = forward ? args.y : args.x, &source = forward ? args.x : args.y, &weight = args.weight;
-  const auto walk = forward ? Walk::forward : Walk::backward;
-  const Gather g{.source = {source, static_cast<int>(source.shape[1] / args.groups())},
-                 .weight = weight,
-                 .result = result,
-                 .bias = args.bias,
-                 .y = walk(args.windows.y),
-                 .x = walk(args.windows.x)};
-  const std::int64_t channels = result.shape[1], inner = result.strides[1] == 1 ? channels : 1;
-  const PixelGrid strips(result.shape[0] * channels / inner, result.shape[2], ceil_div(g.x.count, kStrip) * g.x.phases);
-  const Params params{g,
-                      SmallDivisor(inner),
-                      SmallDivisor(channels / inner),
-                      strips,
-                      SmallDivisor(g.x.phases),
-                      SmallDivisor(g.y.phases),
-                      SmallDivisor(channels / args.groups()),
-                      strips.count * static_cast<int>(inner),
-                      weight.shape[0] / args.groups() * weight.strides[0],
-                      weight.strides[forward ? 0 : 1],
-                      weight.strides[forward ? 1 : 0]};
-  dispatch_float(result.dtype, [&]<class T>(T) {
-    launch(g.x.slides() ? narrow_groups_kernel<T, true> : narrow_groups_kernel<T, false>,
+  const Params params = params_of(args);
+  dispatch_float(args.x.dtype, [&]<class T>(T) {
+    launch(params.gather.x.slides() ? narrow_groups_kernel<T, true> : narrow_groups_kernel<T, false>,
            {.grid = ceil_div(params.count, kBlock), .block = kBlock, .early = true}, params);
+  });
+}
+
+void repair_groups(const ConvolutionArgs& args) {
+  const Params params = params_of(args);
+  const std::int64_t count = params.gather.result.shape.numel();
+  dispatch_float(args.x.dtype, [&]<class T>(T) {
+    launch(repair_kernel<T>,
+           {.grid = ceil_div(count, kPacksToScan * kBlock * kPackSize<T>), .block = kBlock, .early = true}, params,
+           count);
   });
 }
 
