@@ -38,14 +38,7 @@ struct Terms {
     const A* weight = weights.data() + starts[result];
     const int count = covered[result].end - covered[result].begin;
     in += covered[result].begin * size;
-    if (size < 8 || count == 0) {
-      for (std::int64_t i = 0; i < size; ++i) {
-        A sum = 0;
-        for (int k = 0; k < count; ++k) sum += weight[k] * static_cast<A>(in[k * size + i]);
-        out[i] = sum;
-      }
-      return;
-    }
+    if (count == 0) std::fill_n(out, size, A{0});
     // Two sources in each pass over the result, and an odd one first.
     int k = count % 2;
     if (const A only = weight[0]; k == 1) {
@@ -66,6 +59,26 @@ struct Terms {
       }
     }
   }
+
+  /// The same sums for several lines of pixels with few channels. With the lines in the inner loop, its length does not
+  /// depend on the pixel, and the weight stays in a register.
+  HWY_INLINE void combine_lines(A* out, const A* in, std::int64_t channels, std::int64_t lines,
+                                std::int64_t in_width) const {
+    const std::int64_t width = std::ssize(covered) * channels;
+    std::fill_n(out, lines * width, A{0});
+    const A* weight = weights.data();
+    for (const Covered& sources : covered) {
+      for (int source = sources.begin; source < sources.end; ++source) {
+        const A factor = *weight++;
+        for (std::int64_t c = 0; c < channels; ++c) {
+#pragma GCC unroll 4
+          for (std::int64_t line = 0; line < lines; ++line)
+            out[line * width + c] += factor * in[line * in_width + source * channels + c];
+        }
+      }
+      out += channels;
+    }
+  }
 };
 
 template <class T>
@@ -77,17 +90,24 @@ void blend(const PoolArgs& args, bool backward) {
   const std::int64_t from_width = (backward ? args.columns.outputs : args.columns.inputs) * channels;
   const std::int64_t width = std::ssize(columns.covered) * channels;
   const std::int64_t cost = (from.strides[0] + to.strides[0]) / height;
+  const std::int64_t run = channels < 8 ? std::clamp<std::int64_t>(4096 / (from_width + width), 4, 32) : 1;
+  const bool is_signal = args.rows.inputs == 1 && args.rows.outputs == 1;
   parallel_for(to.shape[0] * height, grain_for(cost), [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
-    std::vector<A> mixed(from_width), unrounded(std::is_same_v<T, A> ? 0 : width);
-    for (std::int64_t line = begin; line < end; ++line) {
-      rows.combine(mixed.data(), static_cast<int>(line % height), from.as<T>() + line / height * from.strides[0],
-                   from_width);
-      A* out = std::is_same_v<T, A> ? to.as<A>() + line * width : unrounded.data();
-      for (int column = 0; column < std::ssize(columns.covered); ++column) {
-        if (channels == 1) columns.combine(out + column, column, mixed.data(), 1);  // compiled without the outer loop
-        else columns.combine(out + column * channels, column, mixed.data(), channels);
+    const std::int64_t most = std::min(run, end - begin);
+    std::vector<A> mixed(most * from_width), unrounded(std::is_same_v<T, A> ? 0 : most * width);
+    for (std::int64_t first = begin; first < end; first += run) {
+      const std::int64_t lines = std::min(run, end - first);
+      if (is_signal) rows.combine(mixed.data(), 0, from.as<T>() + first * from_width, lines * from_width);
+      for (std::int64_t i = 0; i < lines && !is_signal; ++i) {
+        rows.combine(mixed.data() + i * from_width, static_cast<int>((first + i) % height),
+                     from.as<T>() + (first + i) / height * from.strides[0], from_width);
       }
-      if (!std::is_same_v<T, A>) convert_run(to.as<T>() + line * width, to.dtype, 1, out, dtype_of<A>(), 1, width);
+      A* out = std::is_same_v<T, A> ? to.as<A>() + first * width : unrounded.data();
+      if (channels < 8) columns.combine_lines(out, mixed.data(), channels, lines, from_width);
+      for (int column = 0; column < std::ssize(columns.covered) && channels >= 8; ++column)
+        columns.combine(out + column * channels, column, mixed.data(), channels);
+      if (!std::is_same_v<T, A>)
+        convert_run(to.as<T>() + first * width, to.dtype, 1, out, dtype_of<A>(), 1, lines * width);
     }
   });
 }
