@@ -116,19 +116,20 @@ void maxima_of_rows(const PoolArgs& args) {
   });
 }
 
+/// NaN is tracked apart, which lets the compiler find the maximum without a branch.
 template <class T>
 HWY_INLINE int winner_of_window(const T* plane, int width, Covered rows, Covered columns) {
-  int winner = rows.begin * width + columns.begin;
-  auto largest = static_cast<Accumulator<T>>(plane[winner]);
+  int winner = rows.begin * width + columns.begin, last_nan = -1;
+  Accumulator<T> largest = -INFINITY;
   for (int row = rows.begin; row < rows.end; ++row) {
     for (int position = row * width + columns.begin; position < row * width + columns.end; ++position) {
       const auto value = static_cast<Accumulator<T>>(plane[position]);
-      // Arithmetic, since a branch on random data is mispredicted.
-      winner += (position - winner) * static_cast<int>(beats(value, largest));
-      largest = static_cast<Accumulator<T>>(plane[winner]);
+      winner = std::max(winner, position * static_cast<int>(value > largest));
+      largest = std::max(largest, value);
+      if (std::isnan(value)) last_nan = position;
     }
   }
-  return winner;
+  return last_nan < 0 ? winner : last_nan;
 }
 
 /// Max pooling over Sweeps or Resizings, one window at a time.
