@@ -47,9 +47,9 @@ inline namespace RETAPE_KERNEL_TARGET {
 using Lanes = float;
 inline constexpr int kPackSize = 8;
 #else
-using Lanes [[gnu::vector_size(32)]] = float;           // a 32-byte vector of them; on a GPU, one float
-using Words [[gnu::vector_size(32)]] = std::uint32_t;   // a 32-byte vector of them
-using Shorts [[gnu::vector_size(32)]] = std::uint16_t;  // a 32-byte vector of them
+using Lanes [[gnu::vector_size(32)]] = float;           // on the CPU, a 32-byte vector of floats; on a GPU, one float
+using Words [[gnu::vector_size(32)]] = std::uint32_t;   // on the CPU, a 32-byte vector of 32-bit words
+using Shorts [[gnu::vector_size(32)]] = std::uint16_t;  // on the CPU, a 32-byte vector of 16-bit words
 inline constexpr int kPackSize = 16;  // two vectors, so that all instruction sets pass a pack alike; 8 on a GPU
 #endif
 

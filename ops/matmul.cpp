@@ -194,6 +194,14 @@ void give_batched(Backward& step, std::size_t input, const Shape& shape, const T
   give_summed(step, input, batched(a, b, is_summed && a.dtype() == f16 ? f32 : a.dtype()), shape);
 }
 
+/// gemm would spend a tile on each of a batch of dot products. A sum of products is faster, if neither pass has to
+/// store widened or broadcast operands.
+bool fuses_as_dot_products(const Tensor& a, const Tensor& b) {
+  if (a.size(-2) != 1 || b.size(-1) != 1 || batch_of(a.shape()) != batch_of(b.shape()) || modes().deterministic)
+    return false;
+  return fuses_reductions(a.device()) || (size_of(a.dtype()) > 2 && pays_to_fuse(a));
+}
+
 }  // namespace
 
 Tensor matmul(const Tensor& a, const Tensor& b) {
@@ -212,8 +220,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
   if (b.rank() == 2) return dense("matmul", a, b, false, {});
   if (a.rank() == 1) return matmul(a.unsqueeze(0), b).squeeze(-2);
   if (autocasting()) return autocast(Cast::narrow, matmul, a, b);
-  if (a.size(-2) == 1 && b.size(-1) == 1) {
-    // A batch of dot products, on which gemm would spend a tile each.
+  if (fuses_as_dot_products(a, b)) {
     return in_few_passes(
         a, [&] { return sum(widened(a) * widened(b).transpose(-1, -2), -1, {.keepdim = true}).to(a.dtype()); });
   }

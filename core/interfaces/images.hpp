@@ -69,7 +69,7 @@ struct Resizing {
     const std::int64_t start = std::int64_t{i} * cells;
     return {static_cast<int>(start / parts), static_cast<int>((start + cells + parts - 1) / parts)};
   }
-  /// The first output whose place is at least `input`. The estimate is corrected, since it rounds otherwise than
+  /// The first output whose place is at least `input`. The estimate is corrected, since it rounds differently from
   /// place().
   constexpr int first_from(int input) const {
     if (input <= 0) return 0;

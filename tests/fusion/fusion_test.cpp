@@ -380,6 +380,23 @@ TEST_CASE("swiglu is one generated kernel in each pass, also outside Fuse", "[gp
   for (const int i : {0, 1}) CHECK(identical(found[i], expected[i]));
 }
 
+TEST_CASE("a batch of dot products stores neither its terms nor a broadcast operand", "[device]") {
+  const DType dtype = GENERATE(f32, bf16);
+  const bool fused = GENERATE(false, true);
+  const Tensor a = randn({GENERATE(1, 300), 1, 128}, here(dtype)), b = randn({300, 128, 1}, here(dtype));
+  const Tensor expected = sum(a.to(f32) * b.to(f32).transpose(1, 2), -1, {.keepdim = true});
+  CHECK(relative_error(matmul(a, b), expected) < tolerance_of(dtype));
+  device().reset_peak_memory();
+  const std::int64_t live = device().memory().live_bytes;
+  const Fuse fuse(fused);
+  const Tensor y = matmul(a, b);
+  device().synchronize();
+  // gemm has scratch of its own: a workspace on a GPU, and on the CPU up to one widened operand.
+  const std::int64_t scratch = dtype == bf16 && !fused ? 4 * b.numel() : 0;
+  if (!device().is_gpu()) CHECK(device().memory().peak_bytes - live < b.numel() + scratch);
+  CHECK(relative_error(y, expected) < tolerance_of(dtype));
+}
+
 TEST_CASE("a product of one row takes its norm, activation and residual along", "[gpu]") {
   const DType dtype = GENERATE(f32, bf16);
   const Tensor x = randn({1, 1, 96}, here(dtype)), gain = randn({96}, here(dtype)), bias = randn({96}, here(dtype));

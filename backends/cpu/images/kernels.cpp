@@ -146,12 +146,13 @@ class Images final : public ImageKernels {
   }
 
   void pool(const PoolArgs& args) override {
-    args.resizes&& args.average ? blend_images(args, false) : pool_images(args);
+    if (args.resizes && args.average) blend_images(args, false);
+    else pool_images(args);
   }
   void pool_backward(const PoolArgs& args) override {
-    args.resizes&& args.average ? blend_images(args, true) : unpool_images(args);
+    if (args.resizes && args.average) blend_images(args, true);
+    else unpool_images(args);
   }
-
   void batch_norm(const BatchNormArgs& args) override { normalise_channels(args); }
 };
 

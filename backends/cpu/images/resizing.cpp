@@ -41,7 +41,8 @@ struct Terms {
     if (count == 0) std::fill_n(out, size, A{0});
     // Two sources in each pass over the result, and an odd one first.
     int k = count % 2;
-    if (const A only = weight[0]; k == 1) {
+    if (k == 1) {
+      const A only = weight[0];
 #pragma omp simd
       for (std::int64_t i = 0; i < size; ++i) out[i] = only * static_cast<A>(in[i]);
     }
