@@ -5,6 +5,7 @@
 #include <retape/backends/cpu/elements.hpp>
 #include <retape/backends/cpu/images/kernels.hpp>
 #include <retape/backends/cpu/parallel.hpp>
+#include <utility>
 #include <vector>
 
 #undef HWY_TARGET_INCLUDE
@@ -16,6 +17,18 @@ HWY_BEFORE_NAMESPACE();
 namespace retape::detail::cpu::HWY_NAMESPACE {
 namespace {
 
+/// Resizing::readers() for every input, in one pass, since the outputs' windows only move forwards.
+std::vector<Covered> readers_of(const std::vector<Covered>& windows, int inputs) {
+  std::vector<Covered> readers(inputs);
+  Covered outputs{0, 0};
+  for (int input = 0; input < inputs; ++input) {
+    while (outputs.end < std::ssize(windows) && windows[outputs.end].begin <= input) ++outputs.end;
+    while (outputs.begin < outputs.end && windows[outputs.begin].end <= input) ++outputs.begin;
+    readers[input] = outputs;
+  }
+  return readers;
+}
+
 /// For each result along one axis, the sources that it sums and their weights.
 template <class A>
 struct Terms {
@@ -23,12 +36,17 @@ struct Terms {
   std::vector<std::size_t> starts;  // of each result's weights
   std::vector<A> weights;
 
-  Terms(const Resizing& axis, bool backward) {
-    for (int result = 0; result < (backward ? axis.inputs : axis.outputs); ++result) {
-      const Covered sources = covered.emplace_back(backward ? axis.readers(result) : axis.covered(result));
-      starts.push_back(weights.size());
-      for (int source = sources.begin; source < sources.end; ++source)
-        weights.push_back(backward ? axis.weight<A>(source, result) : axis.weight<A>(result, source, sources));
+  Terms(const Resizing& axis, bool backward) : covered(axis.outputs) {
+    for (int output = 0; output < axis.outputs; ++output) covered[output] = axis.covered(output);
+    const std::vector<Covered> forward =
+        backward ? std::exchange(covered, readers_of(covered, axis.inputs)) : std::vector<Covered>{};
+    starts.resize(covered.size());
+    weights.reserve(axis.inputs + 2 * static_cast<std::size_t>(axis.outputs));
+    for (int result = 0; result < std::ssize(covered); ++result) {
+      starts[result] = weights.size();
+      for (int source = covered[result].begin; source < covered[result].end; ++source)
+        weights.push_back(backward ? axis.weight<A>(source, result, forward[source])
+                                   : axis.weight<A>(result, source, covered[result]));
     }
   }
 
@@ -61,23 +79,23 @@ struct Terms {
     }
   }
 
-  /// The same sums for several lines of pixels with few channels. With the lines in the inner loop, its length does not
-  /// depend on the pixel, and the weight stays in a register.
-  HWY_INLINE void combine_lines(A* out, const A* in, std::int64_t channels, std::int64_t lines,
-                                std::int64_t in_width) const {
-    const std::int64_t width = std::ssize(covered) * channels;
-    std::fill_n(out, lines * width, A{0});
+  /// The same sums for several lines of pixels with few channels, or with `transposed` their gradient. With the lines
+  /// in the inner loop, its length does not depend on the pixel, and the weight stays in a register.
+  HWY_INLINE void combine_lines(A* out, std::int64_t out_width, const A* in, std::int64_t in_width,
+                                std::int64_t channels, std::int64_t lines, bool transposed) const {
+    std::fill_n(out, lines * out_width, A{0});
     const A* weight = weights.data();
-    for (const Covered& sources : covered) {
-      for (int source = sources.begin; source < sources.end; ++source) {
+    for (int result = 0; result < std::ssize(covered); ++result) {
+      for (int source = covered[result].begin; source < covered[result].end; ++source) {
         const A factor = *weight++;
+        const A* from = in + (transposed ? result : source) * channels;
+        A* to = out + (transposed ? source : result) * channels;
         for (std::int64_t c = 0; c < channels; ++c) {
 #pragma GCC unroll 4
           for (std::int64_t line = 0; line < lines; ++line)
-            out[line * width + c] += factor * in[line * in_width + source * channels + c];
+            to[line * out_width + c] += factor * from[line * in_width + c];
         }
       }
-      out += channels;
     }
   }
 };
@@ -86,12 +104,14 @@ template <class T>
 void blend(const PoolArgs& args, bool backward) {
   using A = Accumulator<T>;
   const View &from = backward ? args.y : args.x, &to = backward ? args.x : args.y;
-  const Terms<A> rows(args.rows, backward), columns(args.columns, backward);
-  const std::int64_t channels = to.shape[2], height = std::ssize(rows.covered);
+  const std::int64_t channels = to.shape[2];
+  const bool by_lines = channels < 8;
+  const Terms<A> rows(args.rows, backward), columns(args.columns, backward && !by_lines);
+  const std::int64_t height = std::ssize(rows.covered);
   const std::int64_t from_width = (backward ? args.columns.outputs : args.columns.inputs) * channels;
-  const std::int64_t width = std::ssize(columns.covered) * channels;
+  const std::int64_t width = to.strides[0] / height;
   const std::int64_t cost = (from.strides[0] + to.strides[0]) / height;
-  const std::int64_t run = channels < 8 ? std::clamp<std::int64_t>(4096 / (from_width + width), 4, 32) : 1;
+  const std::int64_t run = by_lines ? std::clamp<std::int64_t>(4096 / (from_width + width), 4, 32) : 1;
   const bool is_signal = args.rows.inputs == 1 && args.rows.outputs == 1;
   parallel_for(to.shape[0] * height, grain_for(cost), [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
     const std::int64_t most = std::min(run, end - begin);
@@ -104,8 +124,8 @@ void blend(const PoolArgs& args, bool backward) {
                      from.as<T>() + (first + i) / height * from.strides[0], from_width);
       }
       A* out = std::is_same_v<T, A> ? to.as<A>() + first * width : unrounded.data();
-      if (channels < 8) columns.combine_lines(out, mixed.data(), channels, lines, from_width);
-      for (int column = 0; column < std::ssize(columns.covered) && channels >= 8; ++column)
+      if (by_lines) columns.combine_lines(out, width, mixed.data(), from_width, channels, lines, backward);
+      for (int column = 0; column < std::ssize(columns.covered) && !by_lines; ++column)
         columns.combine(out + column * channels, column, mixed.data(), channels);
       if (!std::is_same_v<T, A>)
         convert_run(to.as<T>() + first * width, to.dtype, 1, out, dtype_of<A>(), 1, lines * width);
