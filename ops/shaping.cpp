@@ -166,11 +166,23 @@ Tensor pad(const Tensor& x, const std::vector<std::int64_t>& padding, PadMode mo
   const int pairs = padded_axes(x, padding);
   for (int i = 0; i < 2 * pairs; ++i) check_border(x, -1 - i / 2, padding[i], mode);
   constexpr std::int64_t kLargestIndex = 1 << 24;
-  // Under fusion, a GPU gathers all the axes at once.
-  const bool gathers = x.device().is_gpu() && fuses_reductions(x.device()) && pairs > 0 && x.numel() > 0 &&
-                       !is_channels_last(x) && std::ranges::max(padding) < kLargestIndex;
-  const bool fills = !x.device().is_gpu() && !needs_grad(x) && !modes().fuse && !is_channels_last(x) && pairs > 0 &&
-                     std::ranges::max(padding) < kLargestIndex;
+  const bool is_plain = pairs > 0 && !is_channels_last(x) && std::ranges::max(padding) < kLargestIndex;
+  const bool fills = is_plain && !x.device().is_gpu() && !needs_grad(x) && !modes().fuse;
+  if (fills && mode != PadMode::circular) {
+    // Cropping first spares a copy, and gives the same result unless the opposite border would read what is cut off.
+    for (int i = 0; i < 2 * pairs; ++i) {
+      const int axis = -1 - i / 2;
+      if (padding[i] >= 0 || x.size(axis) + padding[i] <= std::max<std::int64_t>(padding[i ^ 1], 0)) continue;
+      std::vector<std::int64_t> rest = padding;
+      rest[i] = 0;
+      return pad(i % 2 == 0 ? x.slice(axis, -padding[i], x.size(axis)) : x.slice(axis, 0, x.size(axis) + padding[i]),
+                 rest, mode);
+    }
+  }
+  // One gather serves all the axes: on a GPU under fusion, and on the CPU for many rows too short to copy as runs.
+  const bool has_short_rows = fills && x.size(-1) < 16 && x.shape().product(0, x.rank() - pairs) >= 16;
+  const bool gathers =
+      x.numel() > 0 && (has_short_rows || (is_plain && x.device().is_gpu() && fuses_reductions(x.device())));
   const Tensor y = (gathers ? gathered_with_borders : (fills ? filled_with_borders : with_borders))(x, padding, mode);
   std::vector<std::int64_t> crops = padding;
   for (std::int64_t& amount : crops) amount = std::min<std::int64_t>(amount, 0);

@@ -29,6 +29,16 @@ void collapse_rows(void* out, const void* in, std::int64_t rows, std::int64_t n,
     }
     return;
   }
+  if (n <= 4 && out != in) {
+    // A loop over so few terms costs more than they do, so the rows make the inner loop.
+    T* totals = static_cast<T*>(out);
+    const T* x = static_cast<const T*>(in);
+    for (std::int64_t row = 0; row < rows; ++row)
+      totals[row] = n == 1 ? x[row] : binary<kOp>(x[row * n], x[row * n + 1]);
+    for (std::int64_t i = 2; i < n; ++i)
+      for (std::int64_t row = 0; row < rows; ++row) totals[row] = binary<kOp>(totals[row], x[row * n + i]);
+    return;
+  }
   for (std::int64_t row = 0; row < rows; ++row) {
     const T* x = static_cast<const T*>(in) + row * n;
     T total = x[0];

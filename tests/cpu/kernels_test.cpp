@@ -241,8 +241,10 @@ TEST_CASE("short rows are copied and broadcast whole, and no further") {
 TEST_CASE("borders and flips take the elements that indices name, also of short axes") {
   for (const Shape& shape : {Shape{700, 3, 28}, Shape{5, 90, 6}, Shape{2, 4, 5000}}) {
     const Tensor x = randn(shape), tracked = x.clone().requires_grad_();
-    for (const PadMode mode : {PadMode::reflect, PadMode::replicate, PadMode::circular})
-      CHECK(equal(pad(x, {4, 1, 2, -1}, mode), pad(tracked, {4, 1, 2, -1}, mode).detach()));
+    for (const PadMode mode : {PadMode::reflect, PadMode::replicate, PadMode::circular}) {
+      for (const std::vector<std::int64_t>& padding : {std::vector<std::int64_t>{4, 1, 2, -1}, {-2, 3}, {-1, -2, 1, 0}})
+        CHECK(equal(pad(x, padding, mode), pad(tracked, padding, mode).detach()));
+    }
     const auto backwards = [&](int axis) { return arange(shape[axis] - 1, -1, -1); };
     const Tensor expected = index_select(index_select(x, 0, backwards(0)), 2, backwards(2));
     CHECK(equal(flip(x, {0, 2}), expected));
