@@ -73,7 +73,9 @@ Tensor triangle(const Tensor& x, std::int64_t diagonal, bool upper) {
   if (x.rank() < 2) fail<ShapeError>("input {} must have at least two axes", x.shape());
   const std::int64_t height = x.size(-2), width = x.size(-1), first = std::clamp(diagonal, -height, width);
   if (!x.device().is_gpu() && x.numel() > 0) {
-    if (width > 8 * height) {  // all but the columns that the diagonal crosses are copied or cleared whole
+    // For a few matrices or very long rows, a mask costs too much. All but the columns that the diagonal crosses
+    // are copied or cleared whole instead.
+    if (width > 8 * height && (width >= 1024 || x.numel() < 8 * height * width)) {
       const std::int64_t begin = std::clamp<std::int64_t>(first, 0, width), end = std::min(first + height, width);
       const Tensor left = x.slice(-1, 0, begin), right = x.slice(-1, end, width), zero = zeros({}, x.options());
       return cat({upper ? zero.expand(left.shape()) : left, triangle(x.slice(-1, begin, end), first - begin, upper),
