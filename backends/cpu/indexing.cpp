@@ -18,7 +18,7 @@ void check_indices(View index, std::int64_t size) {
   const auto layout = coalesce(index);
   const std::int64_t total = index.shape.numel(), stride = layout.strides[0][0];
   std::atomic<bool> is_bad = false;
-  parallel_for(total, 2 * kGrain, [&](std::int64_t begin, std::int64_t end) {
+  parallel_for(total, kGrain, [&](std::int64_t begin, std::int64_t end) {
     for_each_run(layout, begin, end, end, [&, stride, size](const auto& offsets, std::int64_t count) {
       const auto* values = index.as<std::uint64_t>() + offsets[0];
       std::uint64_t signs = 0;  // a bad index is negative, or makes size - 1 - index so

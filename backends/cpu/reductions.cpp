@@ -273,14 +273,19 @@ void running_sums(const View& out, const View& in, bool reverse) {
     return static_cast<T>(static_cast<Value>(total));
   };
   const std::int64_t n = in.shape[1], inner = in.shape[2], step = reverse ? -inner : inner;
+  if (inner == 1) {
+    return parallel_for(in.shape[0], grain_for(2 * n), [=](std::int64_t begin, std::int64_t end) {
+      const T* x = in.as<T>() + begin * n + (reverse ? n - 1 : 0);
+      T* y = out.as<T>() + (x - in.as<T>());
+      for (std::int64_t start = 0; start < (end - begin) * n; start += n) {
+        Total total = 0;
+        for (std::int64_t i = 0, at = start; i < n; ++i, at += step) y[at] = add(total, x[at]);
+      }
+    });
+  }
   for_each_strip(in, [&](std::int64_t first, std::int64_t width, std::int64_t /*place*/) {
     const T* x = in.as<T>() + first + (reverse ? (n - 1) * inner : 0);
     T* y = out.as<T>() + (x - in.as<T>());
-    if (width == 1) {
-      Total total = 0;
-      for (std::int64_t row = 0; row < n; ++row) y[row * step] = add(total, x[row * step]);
-      return;
-    }
     std::array<Total, Block::kSize> totals;
     std::fill_n(totals.begin(), width, 0);
     for (std::int64_t row = 0; row < n; ++row)

@@ -172,8 +172,51 @@ class Row {
   int index_bits_, dropped_bits_ = 0;
 };
 
+constexpr std::int64_t kTinyRow = 16;
+
+/// An element's place in a tiny row is the number of elements that precede it. Counting them for many rows side by side
+/// fills the vectors, and has no branch.
+template <class T>
+void top_tiny_rows(const View& values, const View& indices, const View& in, bool largest) {
+  using Rank = decltype(rank_of(T{}));
+  constexpr std::int64_t kRows = Block::kSize / kTinyRow;
+  const std::int64_t n = in.shape[1], k = values.shape[1];
+  const Rank flip = largest ? ~Rank{0} : 0;
+  parallel_for(in.shape[0], grain_for(4 * n), [&](std::int64_t begin, std::int64_t end) {
+    Block block;
+    std::array<std::array<Rank, kRows>, kTinyRow> ranks{}, places{};
+    for (std::int64_t first = begin; first < end; first += kRows) {
+      const std::int64_t rows = std::min(kRows, end - first);
+      const auto* x = static_cast<const T*>(block.read(dtype_of<T>(), element(in, first * n), in.dtype, 1, rows * n));
+      for (std::int64_t i = 0; i < n; ++i) {
+        for (std::int64_t r = 0; r < rows; ++r) ranks[i][r] = rank_of(x[r * n + i]) ^ flip;
+        places[i].fill(0);
+        for (std::int64_t j = 0; j < i; ++j) {
+#pragma omp simd
+          for (std::int64_t r = 0; r < kRows; ++r) {
+            const auto overtakes = static_cast<Rank>(ranks[i][r] < ranks[j][r]);
+            places[j][r] += overtakes;
+            places[i][r] += 1 - overtakes;
+          }
+        }
+      }
+      with_type(in.dtype, [&]<class Element>(Element) {
+        std::array<std::uint8_t, Block::kSize> order;
+        for (std::int64_t i = 0; i < n; ++i)
+          for (std::int64_t r = 0; r < rows; ++r) order[r * kTinyRow + places[i][r]] = static_cast<std::uint8_t>(i);
+        const Element* from = in.as<Element>() + first * n;
+        Element* to = values.as<Element>() + first * k;
+        std::int64_t* chosen = indices.as<std::int64_t>() + first * k;
+        for (std::int64_t r = 0, width = n, kept = k; r < rows; ++r, from += width)
+          for (std::int64_t i = 0; i < kept; ++i) *to++ = from[*chosen++ = order[r * kTinyRow + i]];
+      });
+    }
+  });
+}
+
 template <class T>
 void top_rows(const View& values, const View& indices, const View& in, bool largest) {
+  if (in.shape[1] <= kTinyRow) return top_tiny_rows<T>(values, indices, in, largest);
   const std::int64_t rows = in.shape[0], n = in.shape[1], k = values.shape[1];
   const std::int64_t capacity = std::min(n, std::max<std::int64_t>(3 * k, 128)), pitch = ceil_div(capacity, 16) * 16;
   const Buffer scratch(Device::cpu(), std::min<std::int64_t>(thread_count(), rows) * pitch * sizeof(Entry));

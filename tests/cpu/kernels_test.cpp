@@ -276,6 +276,16 @@ TEST_CASE("triangles keep the right side of any diagonal") {
   }
 }
 
+TEST_CASE("many tiny rows sort as the start of longer ones does") {
+  for (const DType dtype : {f32, bf16, i64}) {
+    for (const std::int64_t n : {2, 7, 16}) {
+      const Tensor x = randint(0, 5, {1501, n}).to(dtype), longer = pad(x, {0, 20}, 9);
+      CHECK(equal(argsort(x), argsort(longer).slice(1, 0, n)));
+      CHECK(equal(topk(x, 2, {.largest = false}).values, sort(longer).values.slice(1, 0, 2)));
+    }
+  }
+}
+
 TEST_CASE("the median is the middle of the sorted line, with ties and in any order") {
   for (const std::int64_t n : {5, 17, 18, 1000}) {
     const Tensor rising = arange(2 * n).reshape({2, n});
