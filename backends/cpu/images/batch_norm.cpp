@@ -4,7 +4,6 @@
 #include <retape/backends/cpu/parallel.hpp>
 #include <retape/core/allocator.hpp>
 #include <utility>
-#include <vector>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "retape/backends/cpu/images/batch_norm.cpp"
@@ -70,20 +69,25 @@ void normalise_channel(const BatchNormArgs& args, std::int64_t channel) {
   with_floating_type(args.x.dtype, [&]<class T>(T) { normalise<T>(args, channel); });
 }
 
+/// Rows and columns [begin, end) of a matrix.
+struct Part {
+  std::int64_t row_begin, row_end, column_begin, column_end;
+};
+
 /// For channels-last images and tiny planes, x is seen as a matrix with a row for each batch item, and vectors run
-/// along the rows. This adds rows [begin, end) to each column's sums. Each block of rows is summed as deviations from
+/// along the rows. This adds a part's rows to each column's sums. Each block of rows is summed as deviations from
 /// its first row, which avoids cancellation.
 template <class T>
-void sum_rows(const BatchNormArgs& args, std::int64_t begin, std::int64_t end, ChannelSums* sums) {
+void sum_rows(const BatchNormArgs& args, const Part& part, ChannelSums* sums) {
   using A = Accumulator<T>;
   constexpr std::int64_t kRows = 64;
   const std::int64_t width = args.x.shape.product(1, 3);
   const T* x = args.x.as<T>();
   const T* dy = args.dy.as<T>();
-  for (std::int64_t first = begin; first < end; first += kRows) {
-    const std::int64_t rows = std::min(kRows, end - first);
-    for (std::int64_t column = 0; column < width; column += kLanes<T>) {
-      const std::int64_t left = width - column, start = first * width + column;
+  for (std::int64_t first = part.row_begin; first < part.row_end; first += kRows) {
+    const std::int64_t rows = std::min(kRows, part.row_end - first);
+    for (std::int64_t column = part.column_begin; column < part.column_end; column += kLanes<T>) {
+      const std::int64_t left = part.column_end - column, start = first * width + column;
       const Vec<T> centre = load(x + start, left);
       Vec<T> plain = splat(A{0}), weighted = plain;
       for (std::int64_t at = start; at < start + rows * width; at += width) {
@@ -104,11 +108,11 @@ void sum_rows(const BatchNormArgs& args, std::int64_t begin, std::int64_t end, C
 
 /// `maps` is [4, width], with the members of ChannelMap.
 template <class T>
-void map_rows(const BatchNormArgs& args, std::int64_t begin, std::int64_t end, const Accumulator<T>* maps) {
+void map_rows(const BatchNormArgs& args, const Part& part, const Accumulator<T>* maps) {
   const std::int64_t width = args.x.shape.product(1, 3);
-  for (std::int64_t row = begin; row < end; ++row) {
-    for (std::int64_t column = 0; column < width; column += kLanes<T>) {
-      const std::int64_t left = width - column, at = row * width + column;
+  for (std::int64_t row = part.row_begin; row < part.row_end; ++row) {
+    for (std::int64_t column = part.column_begin; column < part.column_end; column += kLanes<T>) {
+      const std::int64_t left = part.column_end - column, at = row * width + column;
       const auto* map = maps + column;
       Vec<T> value = hn::MulAdd(load(args.x.as<T>() + at, left) - load(map, left), load(map + width, left),
                                 load(map + 2 * width, left));
@@ -123,13 +127,12 @@ void normalise_by_rows(const BatchNormArgs& args) {
   using A = Accumulator<T>;
   const std::int64_t rows = args.x.shape[0], channels = args.x.shape[1], positions = args.x.shape[2],
                      width = channels * positions;
-  const std::int64_t parts = args.needs_sums() ? thread_count() : 0;
-  std::vector<ChannelSums> sums(parts * width);
-  parallel_for(args.needs_sums() ? rows : 0, grain_for(width), [&](std::int64_t begin, std::int64_t end, int part) {
-    sum_rows<T>(args, begin, end, sums.data() + part * width);
-  });
-  const Buffer maps(Device::cpu(), 4 * width * sizeof(A));
-  parallel_for(channels, grain_for(32), [&](std::int64_t begin, std::int64_t end) {
+  // With few, long rows, each thread keeps its own channels through all three steps, and so their sums in its cache.
+  const bool by_channels = rows <= 16 && width >= 1024;
+  const std::int64_t parts = args.needs_sums() ? (by_channels ? 1 : thread_count()) : 0;
+  const Buffer scratch(Device::cpu(), parts * width * sizeof(ChannelSums)), maps(Device::cpu(), 4 * width * sizeof(A));
+  auto* const sums = scratch.data<ChannelSums>();
+  const auto find_maps = [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t channel = begin; channel < end; ++channel) {
       ChannelSums total;
       for (std::int64_t part = 0; part < parts; ++part)
@@ -138,9 +141,26 @@ void normalise_by_rows(const BatchNormArgs& args) {
       for (std::int64_t at = channel * positions; const A member : {map.centre, map.slope, map.offset, map.gain})
         std::fill_n(maps.data<A>() + std::exchange(at, at + width), positions, member);
     }
+  };
+  if (by_channels) {
+    return parallel_for(channels, grain_for(rows * positions + 32), [&](std::int64_t begin, std::int64_t end) {
+      const Part part{0, rows, begin * positions, end * positions};
+      if (parts > 0) {
+        std::fill(sums + part.column_begin, sums + part.column_end, ChannelSums{});
+        sum_rows<T>(args, part, sums);
+      }
+      find_maps(begin, end);
+      if (args.out) map_rows<T>(args, part, maps.data<A>());
+    });
+  }
+  std::fill_n(sums, parts * width, ChannelSums{});
+  parallel_for(parts > 0 ? rows : 0, grain_for(width), [&](std::int64_t begin, std::int64_t end, int part) {
+    sum_rows<T>(args, {begin, end, 0, width}, sums + part * width);
   });
-  parallel_for(args.out ? rows : 0, grain_for(width),
-               [&](std::int64_t begin, std::int64_t end) { map_rows<T>(args, begin, end, maps.data<A>()); });
+  parallel_for(channels, grain_for(32), find_maps);
+  parallel_for(args.out ? rows : 0, grain_for(width), [&](std::int64_t begin, std::int64_t end) {
+    map_rows<T>(args, {begin, end, 0, width}, maps.data<A>());
+  });
 }
 
 void normalise_rows(const BatchNormArgs& args) {
