@@ -153,8 +153,10 @@ Tensor pad(const Tensor& x, const std::vector<std::int64_t>& padding, Scalar val
     for (int axis = -pairs; axis < 0; ++axis) whole = whole.slice(axis, starts[axis], starts[axis] + sizes[axis]);
     return whole;
   };
-  Tensor y =
-      is_channels_last(x) ? empty_channels_last(shape, x.options()).fill_(value) : full(shape, value, x.options());
+  const bool only_crops = shape == kept.shape();
+  Tensor y = is_channels_last(x) ? empty_channels_last(shape, x.options()).fill_(value)
+             : only_crops        ? empty(shape, x.options())
+                                 : full(shape, value, x.options());
   raw_copy(interior(y), kept);
   record("pad", {kept}, {y}, {}, [interior](Backward& step) { step.give(0, interior(step.grad())); }, kAnyOrder);
   return y;

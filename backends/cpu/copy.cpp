@@ -19,7 +19,7 @@ void copy_rows(const TileView& out, const TileView& in, std::int64_t columns, st
     T* to = static_cast<T*>(out.data) + row * out.row_stride;
     const T* from = static_cast<const T*>(in.data) + row * in.row_stride;
     if (stride == 1) {
-      std::memmove(to, from, columns * sizeof(T));
+      move_bytes(to, from, columns * sizeof(T));
     } else if (stride == -1) {
 #pragma omp simd
       for (std::int64_t i = 0; i < columns; ++i) to[i] = from[-i];

@@ -2,7 +2,9 @@
 
 // The C++ types behind dtypes.
 
+#include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <retape/core/dtype.hpp>
 #include <retape/core/error.hpp>
 #include <type_traits>
@@ -63,5 +65,15 @@ struct TileView {
 };
 /// convert_run for each row, or for each column if the rows are short.
 void convert_tile(const TileView& out, const TileView& in, std::int64_t columns, std::int64_t rows);
+
+/// memmove. For long runs glibc uses `rep movsb`, which on AMD's Zen 3 and 4 is several times slower if the destination
+/// starts a few bytes after the source within a page, as in a roll or a pad. Such runs go in pieces too short for it.
+inline void move_bytes(void* to, const void* from, std::size_t bytes) {
+  constexpr std::size_t kPage = 4096, kPiece = 2048;
+  const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from);
+  const std::size_t piece = ahead >= bytes && (ahead - 1) % kPage < 64 ? kPiece : bytes;
+  for (std::size_t done = 0; done < bytes; done += piece)
+    std::memmove(static_cast<char*>(to) + done, static_cast<const char*>(from) + done, std::min(piece, bytes - done));
+}
 
 }  // namespace retape::detail::cpu

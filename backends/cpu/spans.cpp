@@ -172,7 +172,7 @@ double unary_of_first(double x, double /*unused*/) {
 template <class T>
 void copy_run(T* out, std::int64_t out_stride, const T* in, std::int64_t in_stride, std::int64_t count) {
   if (out_stride == 1 && in_stride == 1) {
-    std::memmove(out, in, count * sizeof(T));
+    move_bytes(out, in, count * sizeof(T));
   } else if (out_stride == 1 && in_stride == 0 && sizeof(T) == sizeof(wchar_t) && count > 64) {
     wchar_t bits = 0;
     std::memcpy(&bits, in, std::min(sizeof bits, sizeof(T)));
