@@ -140,7 +140,8 @@ Tensor argmin(const Tensor& x, const Axes& axes, const ReduceOptions& options) {
 
 Tensor any(const Tensor& x, const Axes& axes, const ReduceOptions& options) {
   const OpScope scope("any");
-  return count_of(x.dtype() == boolean ? x : x != 0, axes, options) > 0;
+  if (x.dtype() == boolean && !x.device().is_gpu()) return count_of(x, axes, options) > 0;
+  return count_of(x != 0, axes, options) > 0;
 }
 
 Tensor all(const Tensor& x, const Axes& axes, const ReduceOptions& options) {

@@ -153,9 +153,9 @@ Tensor pad(const Tensor& x, const std::vector<std::int64_t>& padding, Scalar val
     for (int axis = -pairs; axis < 0; ++axis) whole = whole.slice(axis, starts[axis], starts[axis] + sizes[axis]);
     return whole;
   };
-  const bool only_crops = shape == kept.shape();
+  const bool skips_fill = shape == kept.shape() && !x.device().is_gpu();
   Tensor y = is_channels_last(x) ? empty_channels_last(shape, x.options()).fill_(value)
-             : only_crops        ? empty(shape, x.options())
+             : skips_fill        ? empty(shape, x.options())
                                  : full(shape, value, x.options());
   raw_copy(interior(y), kept);
   record("pad", {kept}, {y}, {}, [interior](Backward& step) { step.give(0, interior(step.grad())); }, kAnyOrder);
