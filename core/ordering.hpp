@@ -4,7 +4,7 @@
 // Other code reports what its work touches and asks the questions below. It never sees a stream or a capture's state.
 
 #include <cstdint>
-#include <functional>
+#include <initializer_list>
 #include <memory>
 #include <retape/core/storage.hpp>
 #include <retape/core/tensor.hpp>

@@ -23,13 +23,8 @@ void copy_rows(const TileView& out, const TileView& in, std::int64_t columns, st
     } else if (stride == -1) {
 #pragma omp simd
       for (std::int64_t i = 0; i < columns; ++i) to[i] = from[-i];
-    } else if (constexpr std::array<char, sizeof(T)> kZero{};
-               stride == 0 && std::memcmp(from, &kZero, sizeof(T)) == 0) {
-      std::memset(static_cast<void*>(to), 0, columns * sizeof(T));  // with wider vectors than this file is built for
     } else if (stride == 0) {
-      const T value = *from;
-#pragma omp simd
-      for (std::int64_t i = 0; i < columns; ++i) to[i] = value;
+      fill_dense(to, *from, columns);
     } else {
 #pragma GCC unroll 4
       for (std::int64_t i = 0; i < columns; ++i) to[i] = from[i * stride];

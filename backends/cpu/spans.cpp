@@ -1,5 +1,3 @@
-#include <cstring>
-#include <cwchar>
 #include <retape/backends/cpu/spans.hpp>
 
 #undef HWY_TARGET_INCLUDE
@@ -173,14 +171,8 @@ template <class T>
 void copy_run(T* out, std::int64_t out_stride, const T* in, std::int64_t in_stride, std::int64_t count) {
   if (out_stride == 1 && in_stride == 1) {
     move_bytes(out, in, count * sizeof(T));
-  } else if (out_stride == 1 && in_stride == 0 && sizeof(T) == sizeof(wchar_t) && count > 64) {
-    wchar_t bits = 0;
-    std::memcpy(&bits, in, std::min(sizeof bits, sizeof(T)));
-    std::wmemset(static_cast<wchar_t*>(static_cast<void*>(out)), bits, count);  // which has the CPU's widest stores
   } else if (out_stride == 1 && in_stride == 0) {
-    const T value = *in;
-#pragma omp simd
-    for (std::int64_t i = 0; i < count; ++i) out[i] = value;
+    fill_dense(out, *in, count);
   } else {
     for (std::int64_t i = 0; i < count; ++i) out[i * out_stride] = in[i * in_stride];
   }

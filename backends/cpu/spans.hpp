@@ -3,8 +3,11 @@
 // Loops over contiguous elements of one dtype. The primitives bring all other layouts and dtypes to these in blocks.
 
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <cwchar>
 #include <retape/backends/cpu/elements.hpp>
 #include <retape/core/interfaces/primitives.hpp>
 
@@ -34,6 +37,26 @@ void compare_run(CompareOp op, bool* out, const void* a, const void* b, DType dt
 /// out = condition ? a : b, with a bool condition.
 void choose_run(void* out, const void* condition, const void* a, const void* b, DType dtype, std::int64_t count);
 void fill_run(void* out, DType dtype, std::int64_t stride, Scalar value, std::int64_t count);
+
+/// out[i] = value. The C library's fills have the CPU's widest stores, which the caller may not be compiled for.
+template <class T>
+void fill_dense(T* out, T value, std::int64_t count) {
+  constexpr std::int64_t kWorthACall = 64;
+  constexpr std::array<char, sizeof(T)> kZero{};
+  const auto bytes = std::bit_cast<std::array<char, sizeof(T)>>(value);
+  if (count > kWorthACall && bytes == kZero) {
+    std::memset(static_cast<void*>(out), 0, count * sizeof(T));
+    return;
+  }
+  if constexpr (sizeof(T) == sizeof(wchar_t)) {
+    if (count > kWorthACall) {
+      std::wmemset(static_cast<wchar_t*>(static_cast<void*>(out)), std::bit_cast<wchar_t>(value), count);
+      return;
+    }
+  }
+#pragma omp simd
+  for (std::int64_t i = 0; i < count; ++i) out[i] = value;
+}
 
 /// Room for kSize elements of any dtype, small enough for the stack and the first cache.
 struct alignas(64) Block {

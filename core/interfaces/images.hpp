@@ -112,7 +112,8 @@ struct PoolArgs {
   View winners{};  // i32, like y
   Windows windows{};
   bool average = false;
-  /// If set, `rows` and `columns` replace the windows, and an average has their weights.
+  /// If set, `rows` and `columns` say which inputs an output covers, and with which weights in an average. `windows`
+  /// then gives only the sizes, and a typical window as a measure of the work.
   bool resizes = false;
   Resizing rows{}, columns{};
 };

@@ -137,12 +137,7 @@ template <class T, class Axis>
 void maxima_of_pixels(const PoolArgs& args, const Axis& y, const Axis& x) {
   using A = Accumulator<T>;
   const Windows& windows = args.windows;
-  const auto windows_along = [](const Axis& axis) {
-    std::vector<Covered> all(axis.outputs);
-    for (int output = 0; output < axis.outputs; ++output) all[output] = axis.covered(output);
-    return all;
-  };
-  const std::vector<Covered> all_rows = windows_along(y), all_columns = windows_along(x);
+  const std::vector<Covered> all_rows = all_covered(y), all_columns = all_covered(x);
   for_each_band(args, [&](std::int64_t plane, int begin, int end) HWY_ATTR {
     const std::int64_t channels = args.x.shape[2];
     thread_local std::vector<int> spare;

@@ -36,8 +36,7 @@ struct Terms {
   std::vector<std::size_t> starts;  // of each result's weights
   std::vector<A> weights;
 
-  Terms(const Resizing& axis, bool backward) : covered(axis.outputs) {
-    for (int output = 0; output < axis.outputs; ++output) covered[output] = axis.covered(output);
+  Terms(const Resizing& axis, bool backward) : covered(all_covered(axis)) {
     const std::vector<Covered> forward =
         backward ? std::exchange(covered, readers_of(covered, axis.inputs)) : std::vector<Covered>{};
     starts.resize(covered.size());

@@ -67,28 +67,27 @@ __global__ void RETAPE_LAUNCH_BOUNDS(256, 4) pool_kernel(const RETAPE_GRID_CONST
   await_previous_kernel();
   for (std::int64_t index = grid_thread(); index < places.count; index += grid_threads()) {
     const Place place(places, index, kWidth);
-    const int top = y.source(place.row, 0), left = x.source(place.column, 0);
+    const Covered rows = y.covered(place.row), columns = x.covered(place.column);
     std::array<A, kWidth> results;
     Winners<kWidth> winners;
 #pragma unroll
     for (int e = 0; e < kWidth; ++e) {
       results[e] = args.average ? 0 : -INFINITY;
-      winners.at[e] = std::max(top, 0) * x.inputs + std::max(left, 0);
+      winners.at[e] = rows.begin * x.inputs + columns.begin;
     }
-    const int bottom = std::min(top + y.taps, y.inputs), right = std::min(left + x.taps, x.inputs);
 #pragma unroll 1
-    for (int row = std::max(top, 0); row < bottom; ++row) {
+    for (int row = rows.begin; row < rows.end; ++row) {
 #pragma unroll 1
-      for (int column = std::max(left, 0); column < right; column += kRun) {
+      for (int column = columns.begin; column < columns.end; column += kRun) {
         const int first = row * x.inputs + column;
         const std::int64_t offset = place.start(args.x) + first * args.x.strides[1];
         typename Access::Loaded run[kRun];
 #pragma unroll
         for (int i = 0; i < kRun; ++i)
-          run[i] = Access::load(elements(args.x), column + i < right ? offset + i * args.x.strides[1] : offset);
+          run[i] = Access::load(elements(args.x), column + i < columns.end ? offset + i * args.x.strides[1] : offset);
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
-          if (column + i >= right) break;
+          if (column + i >= columns.end) break;
 #pragma unroll
           for (int e = 0; e < kWidth; ++e) {
             if (args.average) {
