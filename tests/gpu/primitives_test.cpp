@@ -41,11 +41,13 @@ Tensor gradient(const Tensor& x, const std::function<Tensor(const Tensor&)>& fun
 
 TEST_CASE("elementwise kernels broadcast, with and without whole packs", "[gpu]") {
   for (const DType dtype : {f32, f16, bf16, f64, i32, u8}) {
-    for (const Shape& shape : {Shape{3, 171, 8}, Shape{2, 5, 33}, Shape{1, 1, 65541}}) {
+    for (const Shape& shape :
+         {Shape{3, 171, 8}, Shape{2, 5, 33}, Shape{1, 1, 65541}, Shape{1, 1, 4103}, Shape{1, 1, 22}, Shape{1, 1, 3}}) {
       check_against_cpu(
           {whole(shape, dtype), whole({shape[2]}, dtype), whole({shape[1], 1}, dtype), whole(shape, boolean, 2)},
           OP(Tensors{x[0] + x[1], x[2] * x[0], 3 - x[0], maximum(x[0], x[2]), x[0] < x[1], where(x[3], x[0], x[1]),
-                     where(x[2] > 1, x[0], 2), full_like(x[0], 3), zeros_like(x[0]), x[0].clone().add_(x[1])}));
+                     where(x[2] > 1, x[0], 2), full_like(x[0], 3), zeros_like(x[0]), x[0].clone().add_(x[1]), abs(x[0]),
+                     x[0].to(bf16)}));
     }
   }
 }

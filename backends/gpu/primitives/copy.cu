@@ -19,14 +19,17 @@ struct Pattern {
   __device__ __forceinline__ float operator()(const Floats<1>& /*x*/) const { return __uint_as_float(bits); }
 };
 
-/// Moves whole packs of any dtype as f32, which keeps their bits, and removes them from the Map.
+/// Moves whole words of any dtype as f32, which keeps their bits, and removes them from the Map.
 template <class Op>
 void run_as_words(Map<1>& map, const Op& op) {
   const DType dtype = map.arrays[0].dtype;
   const auto bytes = static_cast<std::int64_t>(size_of(dtype));
   const bool repeats = map.arrays[1].data != nullptr && map.layout.strides[0][1] == 0;
   if (repeats || !map.has_packs(pack_size(dtype))) return;
-  const std::int64_t whole = map.layout.sizes[0] / pack_size(dtype) * pack_size(dtype);
+  // Only a long vector is worth a second launch for the elements after its last word.
+  constexpr std::int64_t kLong = 1 << 16;
+  const std::int64_t whole = map.layout.sizes[0] * bytes / 4 * 4 / bytes;
+  if (whole < map.layout.sizes[0] && whole < kLong) return;
   Map<1> words = map;
   words.layout.sizes[0] = whole * bytes / 4;
   for (int axis = 1; axis < words.layout.rank; ++axis) {

@@ -119,12 +119,31 @@ struct MapPacks {
 template <class Out, class In>
 inline constexpr int kMapWidth = std::min(kPackSize<Out>, kPackSize<In>);
 
-/// The indexer counts packs.
+/// Element i of vectors.
+template <class Out, class In, std::size_t kInputs, class Op>
+__device__ __forceinline__ void map_one(const MapArgs<float, kInputs>& args, const Op& op, std::int64_t i) {
+  Floats<kInputs> values;
+#pragma unroll
+  for (std::size_t k = 0; k < kInputs; ++k) {
+    const MapInput<float>& input = args.inputs[k];
+    const std::int64_t offset = input.repeats ? 0 : i;
+    if (kIsConditional<Op> && k == 0) values[k] = input.array.template as<std::uint8_t>()[offset];
+    else values[k] = input.array.data != nullptr ? to_float(input.array.template as<In>()[offset]) : input.number;
+  }
+  if constexpr (std::is_same_v<Out, bool>) args.out.template as<bool>()[i] = op(values) != 0;
+  else args.out.template as<Out>()[i] = from_float<Out>(op(values));
+}
+
+/// The indexer counts packs. Vectors may have a `tail` of elements after their last pack, which an extra block takes.
 template <class Out, class In, std::size_t kInputs, class Op>
 __global__ void __launch_bounds__(kMapThreads)
-    map_packs(const RETAPE_GRID_CONSTANT MapArgs<float, kInputs> args, Op op) {
+    map_packs(const RETAPE_GRID_CONSTANT MapArgs<float, kInputs> args, Op op, unsigned tail) {
   constexpr int kWidth = kMapWidth<Out, In>;
   await_previous_kernel();
+  if (tail > 0 && blockIdx.x == gridDim.x - 1) {
+    if (threadIdx.x < tail) map_one<Out, In>(args, op, args.indexer.count() * kWidth + threadIdx.x);
+    return;
+  }
   const std::int64_t first = std::int64_t{blockIdx.x} * (kMapThreads * kMapUnroll) + threadIdx.x;
   MapPacks<In, kWidth, kInputs, kIsConditional<Op>> loaded[kMapUnroll];
 #pragma unroll
@@ -164,10 +183,10 @@ struct Map {
     return result;
   }
 
-  /// Whether every array has whole, aligned packs along the innermost axis, or repeats along it.
+  /// Whether every array has aligned packs along the innermost axis, or repeats along it. Only vectors may end within a
+  /// pack.
   bool has_packs(int width) const {
-    // A long vector is worth a second launch for its last few elements.
-    if (layout.sizes[0] % width != 0 && (layout.rank > 1 || layout.sizes[0] < (1 << 16))) return false;
+    if (layout.sizes[0] % width != 0 && (layout.rank > 1 || layout.sizes[0] < width)) return false;
     for (std::size_t k = 0; k <= kInputs; ++k) {
       if (k > 0 && layout.strides[0][k] == 0) continue;
       if (layout.strides[0][k] != 1 || !is_aligned(arrays[k].data, width * size_of(arrays[k].dtype))) return false;
@@ -178,16 +197,16 @@ struct Map {
     return true;
   }
 
-  /// Launches the vectorised kernel on as many elements as the layout allows, and removes them from the Map.
+  /// Launches the vectorised kernel if the layout allows it, which leaves the Map empty.
   template <class Out, class In = Out, class Op>
   void run_packs(const Op& op) {
     Layout<kInputs + 1> packs;
     if (!take_packs(kMapWidth<Out, In>, packs)) return;
     const MapArgs<float, kInputs> packed = args<float>(packs);
-    launch(map_packs<Out, In, kInputs, Op>,
-           {.grid = ceil_div(packed.indexer.count(), kMapThreads * kMapUnroll), .block = kMapThreads, .early = true},
-           packed, op);
-    skip(packs.sizes[0] * kMapWidth<Out, In>);
+    const auto tail = static_cast<unsigned>(layout.sizes[0] % kMapWidth<Out, In>);
+    const std::int64_t blocks = ceil_div(packed.indexer.count(), kMapThreads * kMapUnroll) + (tail > 0 ? 1 : 0);
+    launch(map_packs<Out, In, kInputs, Op>, {.grid = blocks, .block = kMapThreads, .early = true}, packed, op, tail);
+    layout.sizes[0] = 0;
   }
 
   /// Launches the scalar kernel on the elements that remain.
@@ -216,7 +235,7 @@ struct Map {
     for (std::int64_t& stride : packs.strides[0]) stride *= width;
     std::int64_t count = 1;
     for (int axis = 0; axis < packs.rank; ++axis) count *= packs.sizes[axis];
-    return count <= std::int64_t{UINT32_MAX} / kMapThreads * kMapThreads * kMapUnroll;
+    return count <= (std::int64_t{UINT32_MAX} / kMapThreads - 1) * kMapThreads * kMapUnroll;
   }
 };
 
