@@ -13,6 +13,8 @@ namespace retape::detail::gpu {
 namespace {
 
 constexpr int kBlock = 256;
+/// Fewer elements would leave too few threads if each took whole packs.
+constexpr std::int64_t kLarge = 1 << 20;
 
 /// Forward and Backward each describe a pass down a column. term() gives one element's Summary, finished() completes
 /// the column's merged Summary, and result() computes an output element from that, the input element and dy.
@@ -174,7 +176,8 @@ void run(Pass pass, const View& out, const View& in, const View& dy) {
   // A block reads whole cache lines: of several rows if those are short, and otherwise of enough columns. Blocks that
   // have to share their columns anyway take several lines, unless rows start where lines do.
   const std::int64_t row_packs = inner / kWidth, line = row_packs % kLineLanes == 0 ? kLineLanes : 4 * kLineLanes;
-  const std::int64_t narrowest = std::max(kBlock / sharing, kLineLanes);
+  // A small problem waits for launches and not for memory, so its blocks may read single sectors to avoid a split.
+  const std::int64_t narrowest = std::max(kBlock / sharing, in.shape.numel() < kLarge ? kLineLanes / 4 : kLineLanes);
   const bool takes_rows = row_packs < kLineLanes && n * row_packs >= 4 * kBlock;
   const bool splits = sharing * (takes_rows ? row_packs : narrowest) > 3 * kBlock;
   const std::int64_t tiles = takes_rows ? in.shape[0] : ceil_div(count, splits ? line : narrowest);
@@ -200,7 +203,6 @@ void run(Pass pass, const View& out, const View& in, const View& dy) {
 }  // namespace
 
 void GpuRowKernels::softmax_of_columns(const View& out, const View& in, const View& dy, bool log) {
-  constexpr std::int64_t kLarge = 1 << 20;  // less would leave too few threads if each took whole packs
   const bool packed = in.shape.numel() >= kLarge && in.shape[2] % pack_size(in.dtype) == 0 && is_aligned(in.data) &&
                       is_aligned(dy.data) && is_aligned(out.data);
   dispatch_float(in.dtype, [&]<class T>(T) {
