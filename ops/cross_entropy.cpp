@@ -9,6 +9,7 @@
 #include <retape/ops/reductions.hpp>
 #include <retape/ops/row_support.hpp>
 #include <retape/ops/softmax.hpp>
+#include <utility>
 
 namespace retape {
 namespace {
@@ -209,17 +210,22 @@ struct ChunkOutputs {
   Tensor losses{}, dx{}, dweight{};
 };
 
+/// An eighth of the rows, and at most kMostRows, unless that gives too few logits. Each chunk reads the weight and adds
+/// to its f32 gradient, so logits that are smaller than the op's other tensors would cost time and save little memory.
+std::int64_t rows_in_chunk(const Tensor& x, const Tensor& weight) {
+  constexpr std::int64_t kTile = 128, kMostRows = 4096, kFewLogits = 1 << 22, kManyLogits = 1 << 25;
+  const std::int64_t rows = x.size(0), classes = weight.size(0);
+  const std::int64_t fewest_logits = std::clamp(x.numel() + 2 * weight.numel(), kFewLogits, kManyLogits);
+  const std::int64_t wanted = std::max(std::min(rows / 8, kMostRows), fewest_logits / classes);
+  return wanted >= rows ? rows : std::min(rows, std::max(wanted / kTile * kTile, kTile));
+}
+
 /// For a chunk of rows at a time: computes the logits, overwrites them with their gradient, and multiplies that into dx
 /// and dweight. x is [rows, width] with rows > 0; the target is [rows]. `factor` and `upstream` are as in
 /// CrossEntropyArgs.
 void run_in_chunks(const Tensor& x, const Tensor& weight, const Tensor& target, const Tensor& factor,
                    const Tensor& upstream, const CrossEntropyOptions& options, const ChunkOutputs& out) {
-  // A chunk is an eighth of the rows, at most kMostRows, unless it takes more rows to reach kFewestLogits. Those bounds
-  // are what a matrix product needs to run at full speed.
-  constexpr std::int64_t kTile = 128, kMostRows = 4096, kFewestLogits = std::int64_t{1} << 22;
-  const std::int64_t rows = x.size(0), classes = weight.size(0);
-  const std::int64_t wanted = std::max(std::min(rows / 8, kMostRows), kFewestLogits / classes);
-  const std::int64_t chunk = std::min(rows, std::max(wanted / kTile * kTile, kTile));
+  const std::int64_t rows = x.size(0), classes = weight.size(0), chunk = rows_in_chunk(x, weight);
   const std::int64_t stride = (classes + kRowAlignment - 1) / kRowAlignment * kRowAlignment;
   const Tensor buffer = empty({chunk, stride}, x.options()).slice(1, 0, classes);
 
@@ -392,14 +398,19 @@ Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor&
         ChunkOutputs gradients;
         Tensor scale = step.grad();
         if (options.reduction != Reduction::none) {
-          gradients = {.dx = step.saved(0), .dweight = step.saved(1)};
+          gradients = {.dx = step.take_saved(0), .dweight = step.saved(1)};
           if (step.saved(2).defined()) scale = scale * step.saved(2);
         } else if (rows > 0) {
           gradients = empty_gradients(step.saved(0), step.saved(1), step.needs(0), step.needs(1));
           run_in_chunks(step.saved(0), step.saved(1), step.saved(2), {}, per_row(scale, rows), options, gradients);
           scale = detail::raw_full({}, 1, scale.options());
         }
-        give_scaled(step, 0, x_shape, type, gradients.dx, scale);
+        if (gradients.dx.defined() && step.needs(0)) {
+          row_kernels(scale).scale({view(gradients.dx), false}, view(gradients.dx), view(scale));
+          step.give(0, std::exchange(gradients.dx, {}).reshape(x_shape));
+        } else {
+          give_scaled(step, 0, x_shape, type, {}, scale);
+        }
         give_scaled(step, 1, weight_shape, type, gradients.dweight, scale);
       },
       kAnyOrder);

@@ -72,7 +72,8 @@ class RowKernels {
   /// factor = 1 / the number of targets that are not ignored, or 0 if there are none.
   virtual void mean_factor(const View& factor, const View& target, std::int64_t ignore_index) = 0;
   virtual void cross_entropy(const CrossEntropyArgs& args) = 0;
-  /// Contiguous values of any shape and floating dtype, times one number in the accumulator dtype.
+  /// Contiguous values of any shape and floating dtype, times one number in the accumulator dtype. It may work in
+  /// place, and a factor of 1 then costs nothing.
   virtual void scale(const GradientSink& out, const View& values, const View& factor) = 0;
 
   /// A backend needs kernels for SwiGLU only if fusion cannot generate them as well.

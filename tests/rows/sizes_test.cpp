@@ -163,6 +163,17 @@ TEST_CASE("linear_cross_entropy is right across chunks", "[device][large]") {
         inputs);
 }
 
+TEST_CASE("linear_cross_entropy scales its gradients anew in each backward of a retained graph", "[device]") {
+  const Tensor x = randn({3, 5, 8}, {f32, device()}).requires_grad_(), weight = randn({7, 8}, {f32, device()});
+  const Tensor target = randint(0, 7, {3, 5}, {.device = device()});
+  const Tensor loss = linear_cross_entropy(x, weight, target);
+  const Tensor expected = gradients({naive::linear_cross_entropy(x, weight, target)}, {x})[0];
+  for (const double factor : {3.0, 1.0, -0.5}) {
+    const Tensor dx = gradients({loss}, {x}, {full({}, factor, loss.options())}, {.retain_graph = true})[0];
+    CHECK(max(abs(dx - expected * factor)).item<float>() < 1e-5);
+  }
+}
+
 TEST_CASE("rope reads heads in place from a fused projection, and keeps their order", "[device]") {
   for (const DType dtype : {f32, bf16}) {
     const Tensor heads = randn({2, 37, 11, 64}, {dtype, device()}).transpose(1, 2);

@@ -6,6 +6,7 @@ namespace {
 
 template <class T>
 void scale_in(const GradientSink& out, const View& values, T factor) {
+  if (factor == 1 && out.view.data == values.data) return;
   constexpr std::int64_t kRun = 1024;
   const std::int64_t count = values.shape.numel();
   parallel_for(ceil_div(count, kRun), grain_for(kRun), [&](std::int64_t begin, std::int64_t end) {

@@ -70,6 +70,7 @@ __global__ void scale_kernel(T* out, const In* values, const float* factor, std:
   constexpr int kSize = kPackSize<T>;
   await_previous_kernel();
   const float scale = *factor;
+  if (scale == 1 && static_cast<const void*>(out) == values) return;
   for (std::int64_t pack = grid_thread(); pack < packs; pack += grid_threads()) {
     const Floats<kSize> terms = load_floats<kSize>(values + pack * kSize);
     Floats<kSize> sums = accumulate ? load_floats<kSize>(out + pack * kSize) : Floats<kSize>{};
