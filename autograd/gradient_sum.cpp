@@ -85,7 +85,7 @@ void GradientSum::add(Tensor gradient) {
   Tensor& sum = is_wide ? wide_ : total_;
   if (!sum.defined()) {
     sum = std::move(gradient);
-  } else if (fusing(sum.device()) && !in_leaf_) {
+  } else if (fusing(sum.device(), sum.numel()) && !in_leaf_) {
     sum = added(sum, gradient);  // unlike a write, this can join the kernel that computes the terms
   } else if (may_write(sum)) {
     add_in_place(sum, gradient);

@@ -23,7 +23,8 @@ constexpr bool holds_row_of_runs(std::int64_t terms, std::int64_t run, std::int6
   return terms <= kLongestRow && run > 1 && (run >= kLongRun || elements / run <= kFewRuns);
 }
 
-// These are for results that are not empty, while fusing() holds.
+// These are for results that are not empty, while fusing() holds. On the CPU they give an undefined tensor where the
+// eager kernel is faster.
 /// Dropout and a contiguous copy ask for row-major strides; other results follow their inputs.
 Tensor defer_elementwise(const Operation& operation, const Shape& shape, const TensorOptions& options,
                          std::span<const Argument> inputs, bool row_major);
@@ -32,8 +33,8 @@ Tensor defer_positions(std::int64_t count, Device device);
 /// As raw_reduce. Undefined if this reduction is better left to the eager kernel.
 Tensor defer_reduction(ReduceOp op, const Tensor& x, const Shape& kept, DType dtype);
 Tensor defer_cat(const std::vector<Tensor>& parts, int axis, const Shape& shape, const Shape& strides);
-/// A gather: element i of the result is read index[i] steps away from first[i], along an axis whose size and stride are
-/// `indexed`. `first` has the result's shape, and the index broadcasts to that shape.
+/// For a GPU. A gather: element i of the result is read index[i] steps away from first[i], along an axis whose size and
+/// stride are `indexed`. `first` has the result's shape, and the index broadcasts to that shape.
 Tensor defer_gather(const Tensor& first, const Tensor& index, std::array<std::int64_t, 2> indexed);
 
 /// matrix [n, k] times vector [k] in the accumulator dtype, as a row reduction, so that the norm before it and the

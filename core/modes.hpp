@@ -16,6 +16,9 @@ struct Modes {
   bool naive = false;
   bool deterministic = false;
   bool fuse = false;
+  /// The CPU runs smaller ops one by one: they stay in its cache, so fusing them saves less than planning it costs. At
+  /// 0 it fuses all that it can, even rows that are shorter than a vector.
+  std::int64_t fewest_fused_on_cpu = 1 << 17;
   Tier tier = Tier::hopper;  // the highest that may be used
   std::optional<DType> autocast{};
 

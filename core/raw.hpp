@@ -28,6 +28,8 @@ inline Primitives& primitives(const Tensor& x) { return backend(x).primitives();
 
 /// Whether this thread's elementwise ops and reductions on the device are being fused.
 bool fusing(Device device);
+/// Whether they are being fused on a tensor of this size.
+bool fusing(Device device, std::int64_t elements);
 inline bool is_pending(const Tensor& x) { return x.defined() && x.state().storage->is_pending(); }
 
 /// Another view of x's storage, with no history. The offset counts from the start of the storage.

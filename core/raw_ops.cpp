@@ -19,14 +19,28 @@ void launch(const Operation& operation, const Tensor& result, std::span<const Ar
   launch(primitives(result), operation, view(result), in);
 }
 
-bool defers(const Shape& shape, Device device) { return modes().fuse && shape.numel() > 0 && fusing(device); }
+bool defers(const Shape& shape, Device device) { return modes().fuse && fusing(device, shape.numel()); }
+
+/// A small op on a small pending value, such as a row's statistic, stays in the kernel of the large tensor behind it.
+bool defers(const Shape& shape, Device device, std::span<const Argument> inputs) {
+  if (!modes().fuse || shape.numel() == 0) return false;
+  const auto is_statistic = [&](const Argument& x) {
+    return is_pending(x.tensor) &&
+           !fusing(device, static_cast<std::int64_t>(x.tensor.state().storage->bytes() / size_of(x.tensor.dtype())));
+  };
+  return defers(shape, device) || (std::ranges::any_of(inputs, is_statistic) && fusing(device));
+}
+
+/// The CPU's eager kernels draw masks and look up rows faster than its interpreter could.
+bool defers_on_gpu(const Shape& shape, Device device) { return device.is_gpu() && defers(shape, device); }
 
 Tensor elementwise(const Operation& operation, const TensorOptions& options, std::initializer_list<Argument> inputs) {
   Shape shape;
   for (const Argument& input : inputs)
     if (input.tensor.defined()) shape = broadcast_shapes(shape, input.tensor.shape());
   check_sizes(shape);
-  if (defers(shape, options.device)) return defer_elementwise(operation, shape, options, inputs, false);
+  if (defers(shape, options.device, inputs))
+    if (Tensor pending = defer_elementwise(operation, shape, options, inputs, false); pending.defined()) return pending;
   Tensor result = empty_like_inputs(shape, options, inputs);
   launch(operation, result, inputs);
   return result;
@@ -72,13 +86,6 @@ void transfer(const Tensor& destination, const Tensor& source) {
   void *to = view(destination).data, *from = view(source).data;
   if (destination.device().is_gpu()) backend(destination).upload(to, from, bytes);
   else backend(source).download(to, from, bytes);
-}
-
-/// On the CPU a bad index throws from the op that was given it, even if the gather itself is deferred.
-void check_indices(const Tensor& index, std::int64_t size) {
-  const Tensor list = raw_contiguous(index);
-  for (const std::int64_t value : std::span(view(list).as<std::int64_t>(), list.numel()))
-    if (value < 0 || value >= size) fail<IndexError>("index {} is out of range for an axis of size {}", value, size);
 }
 
 /// x's axes from the outermost in memory to the innermost, or none if that would reorder the axes that are kept.
@@ -154,7 +161,7 @@ Tensor raw_full(const Shape& shape, Scalar value, const TensorOptions& options) 
 }
 
 Tensor raw_arange(std::int64_t count, Scalar start, Scalar step, const TensorOptions& options) {
-  if (options.device.is_gpu() && start.is_integer() && step.is_integer() && defers({count}, options.device)) {
+  if (start.is_integer() && step.is_integer() && defers_on_gpu({count}, options.device)) {
     Tensor y = defer_positions(count, options.device);
     if (step.as<std::int64_t>() != 1) y = raw_binary(BinaryOp::mul, {y}, {.number = step});
     if (start.as<std::int64_t>() != 0) y = raw_binary(BinaryOp::add, {y}, {.number = start});
@@ -166,8 +173,11 @@ Tensor raw_arange(std::int64_t count, Scalar start, Scalar step, const TensorOpt
 }
 
 Tensor raw_clone(const Tensor& x, const TensorOptions& options) {
-  if (options.device == x.device() && defers(x.shape(), x.device()) && !transposes(contiguous_strides(x.shape()), x))
-    return defer_elementwise({}, x.shape(), options, std::array{Argument{x}}, true);
+  if (modes().fuse && options.device == x.device()) {
+    const std::array inputs{Argument{x}};
+    if (defers(x.shape(), x.device(), inputs) && !transposes(contiguous_strides(x.shape()), x))
+      if (Tensor pending = defer_elementwise({}, x.shape(), options, inputs, true); pending.defined()) return pending;
+  }
   Tensor result = empty(x.shape(), options);
   raw_copy(result, x);
   return result;
@@ -199,7 +209,7 @@ Tensor raw_where(const Tensor& condition, const Argument& a, const Argument& b, 
 }
 
 Tensor raw_dropout(const Tensor& x, RandomKey key, double p) {
-  if (defers(x.shape(), x.device()))
+  if (defers_on_gpu(x.shape(), x.device()))
     return defer_elementwise({.kind = Kind::dropout, .key = key, .dropout_rate = p}, x.shape(), x.options(),
                              std::array{Argument{x}}, true);
   Tensor y = empty(x.shape(), x.options());
@@ -224,7 +234,8 @@ Tensor raw_cat(const std::vector<Tensor>& parts, int axis, const Shape* strides)
   constexpr std::int64_t kFewParts = 16;
   const std::int64_t small_part = parts.front().device().is_gpu() ? 1 << 20 : 1 << 16;
   const bool many = std::ssize(parts) > kFewParts && 8 * std::ranges::count_if(parts, is_pending) <= std::ssize(parts);
-  if (!many && defers(shape, parts.front().device())) return defer_cat(parts, axis, shape, layout);
+  if (!many && defers(shape, parts.front().device()))
+    if (Tensor pending = defer_cat(parts, axis, shape, layout); pending.defined()) return pending;
   Tensor y = new_tensor(shape, layout, parts.front().options());
   std::int64_t start = 0;
   for (auto part = parts.begin(); part != parts.end();) {
@@ -245,8 +256,7 @@ Tensor raw_cat(const std::vector<Tensor>& parts, int axis, const Shape* strides)
 }
 
 Tensor raw_gather(const Tensor& source, int axis, const Tensor& index) {
-  // Only a GPU defers a gather. The CPU would have to check every index now, which is most of a gather's work.
-  if (source.device().is_gpu() && source.numel() > 0 && defers(index.shape(), source.device())) {
+  if (source.numel() > 0 && defers_on_gpu(index.shape(), source.device())) {
     Shape strides = source.strides();
     const std::int64_t stride = std::exchange(strides[axis], 0);
     return defer_gather(alias(source, index.shape(), strides, source.state().offset), index,
@@ -260,13 +270,12 @@ Tensor raw_gather(const Tensor& source, int axis, const Tensor& index) {
 Tensor raw_take_rows(const Tensor& table, const Tensor& ids) {
   Shape shape = ids.shape();
   shape.push_back(table.shape()[1]);
-  if (table.numel() > 0 && defers(shape, table.device())) {
+  if (table.numel() > 0 && defers_on_gpu(shape, table.device())) {
     const Shape &sizes = table.shape(), &steps = table.strides();
     Shape strides = shape, id_shape = ids.shape(), id_strides = ids.strides();
     for (int axis = 0; axis < shape.rank(); ++axis) strides[axis] = axis < ids.rank() ? 0 : steps[1];
     id_shape.push_back(1);
     id_strides.push_back(0);
-    if (!table.device().is_gpu()) check_indices(ids, sizes[0]);
     return defer_gather(alias(table, shape, strides, table.state().offset),
                         alias(ids, id_shape, id_strides, ids.state().offset), {sizes[0], steps[0]});
   }

@@ -19,12 +19,12 @@ bool is_visited(const Draft& draft, const Storage* storage) {
          std::ranges::count(draft.column_sums, storage, &Draft::ColumnSum::storage) > 0;
 }
 
-/// Whether loading the result is cheaper than recomputing it, as it is on a CPU for exp, dropout and the like.
+/// Whether loading the result is cheaper than recomputing it, as it is on a CPU for exp and the like.
 bool is_dear(const Instruction& instruction, Device device) {
   const Operation& operation = instruction.operation;
   const bool is_function =
-      operation.kind == Operation::Kind::unary && operation.unary != UnaryOp::relu && operation.unary != UnaryOp::abs;
-  return !device.is_gpu() && (is_function || operation.kind == Operation::Kind::dropout);
+      operation.kind == Operation::Kind::unary || operation.kind == Operation::Kind::unary_backward;
+  return !device.is_gpu() && is_function && operation.unary != UnaryOp::relu && operation.unary != UnaryOp::abs;
 }
 
 bool is_whole(const Draft& draft, const Place& place) {

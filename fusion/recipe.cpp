@@ -14,6 +14,7 @@ using Kind = Operation::Kind;
 Tensor finish(Recipe& recipe, Tensor result) {
   recipe.result = {result.state().storage.get(), result.dtype(), result.strides()};
   recipe.simplify(result.strides());
+  if (recipe.has_short_runs()) return {};
   enlist(result);
   return result;
 }
@@ -50,6 +51,13 @@ Recipe::~Recipe() {
 }
 
 bool Recipe::is_own() const { return thread == std::this_thread::get_id() && capture == current_capture(); }
+
+bool Recipe::has_short_runs() const {
+  constexpr std::int64_t kVector = 16;
+  if (device.is_gpu() || modes().fewest_fused_on_cpu == 0 || shape.rank() == 1) return false;
+  const bool joins_along_runs = cat_axis == shape.rank() - 1;
+  return (joins_along_runs ? shape[-1] / std::ssize(inputs) : shape[-1]) < kVector;
+}
 
 void Recipe::add_input(const Tensor& x, const Shape& strides) {
   const TensorState& state = x.state();
@@ -125,6 +133,10 @@ std::vector<std::shared_ptr<Storage>> readers_of(const Storage& storage, std::si
 }
 
 bool fusing(Device device) { return modes().fuse && may_defer(device) && backend(device).fused() != nullptr; }
+
+bool fusing(Device device, std::int64_t elements) {
+  return elements > 0 && (device.is_gpu() || elements >= modes().fewest_fused_on_cpu) && fusing(device);
+}
 
 Tensor defer_elementwise(const Operation& operation, const Shape& shape, const TensorOptions& options,
                          std::span<const Argument> inputs, bool row_major) {

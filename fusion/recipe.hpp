@@ -65,6 +65,9 @@ struct Recipe {
   void add_input(Source source);
   /// Puts the axes in the order of these strides, drops those of size 1, and merges neighbours.
   void simplify(Shape order);
+  /// After simplify(): whether the CPU's interpreter would get less than a vector at a time, as it does for points in
+  /// three dimensions. The eager kernels have faster ways with those.
+  bool has_short_runs() const;
 };
 
 /// Longer chains of recipes are cut, which bounds a kernel's size and the recursion over them.

@@ -46,13 +46,14 @@ struct Reduction {
   DType dtype;
 
   /// Defers the reduction of x to a flat tensor of `count` results. `result_strides` are over x's shape, and 0 along
-  /// reduced axes. Undefined if no fused kernel can do it.
-  Tensor of(const Tensor& x, const Shape& result_strides, std::int64_t count) const {
+  /// reduced axes. Undefined if no fused kernel suits it.
+  Tensor of(const Tensor& x, const Shape& result_strides, std::int64_t count, bool is_stage = false) const {
     const auto lock = lock_fusion();
     const auto recipe = new_recipe({.kind = Operation::Kind::reduce, .binary = combine}, x.device(), x.shape());
     recipe->add_input(x, x.strides());
     recipe->result = {nullptr, dtype, result_strides};
     recipe->simplify(x.strides());
+    if (!is_stage && recipe->has_short_runs()) return {};
 
     const Shape& shape = recipe->shape;
     const int first = repeats_from(recipe->result.strides);
@@ -102,9 +103,9 @@ struct Reduction {
     const Shape rest = leading(shape, first);
     Shape partial_strides = contiguous_strides(rest);
     while (partial_strides.rank() < shape.rank()) partial_strides.push_back(0);
-    const Tensor partial = of(alias(x, shape, strides, x.state().offset), partial_strides, rest.numel());
+    const Tensor partial = of(alias(x, shape, strides, x.state().offset), partial_strides, rest.numel(), true);
     if (!partial.defined()) return {};
-    return of(alias(partial, rest, contiguous_strides(rest), 0), leading(result_strides, first), count);
+    return of(alias(partial, rest, contiguous_strides(rest), 0), leading(result_strides, first), count, true);
   }
 };
 

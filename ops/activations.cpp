@@ -1,5 +1,6 @@
 #include <retape/ops/activations.hpp>
 #include <retape/ops/autocast_policy.hpp>
+#include <retape/ops/composing.hpp>
 #include <retape/ops/row_support.hpp>
 
 namespace retape {
@@ -29,27 +30,20 @@ bool promotes(const Tensor& x, const Tensor& bias) {
   return autocasting() && bias.defined() && bias.dtype() != detail::accumulator_dtype(x.dtype());
 }
 
-/// The formula's results from one generated kernel, also outside Fuse. Inside it they stay pending, and fuse further.
+/// The formula's results, without history, from a generated kernel.
 template <class Formula>
-std::vector<Tensor> generated(const Formula& formula) {
-  const bool stays_pending = detail::modes().fuse;
-  const detail::ScopedValue fused(detail::modes().fuse, true);
+auto generated(const Formula& formula) {
   const NoGrad no_grad;
   detail::context().kernel = "generated";
-  std::vector<Tensor> results = formula();
-  for (const Tensor& result : results)
-    if (!stays_pending) detail::view(result);
-  return results;
+  return detail::fused(formula);
 }
 
 Tensor swiglu_forward(const Tensor& gate, const Tensor& up) {
   // Without gradients, the formula can fuse with the kernel that computes its inputs, such as a one-row linear.
   const bool joins_producer =
-      detail::is_pending(gate) && !needs_grad(gate) && !needs_grad(up) && detail::fuses_reductions(gate.device());
-  if (joins_producer || !detail::row_kernels(gate).has_swiglu()) {
-    return generated(
-        [&] { return std::vector{detail::raw_contiguous((silu(widened(gate)) * widened(up)).to(gate.dtype()))}; })[0];
-  }
+      detail::is_pending(gate) && !needs_grad(gate) && !needs_grad(up) && detail::fuses_reductions(gate);
+  if (joins_producer || !detail::row_kernels(gate).has_swiglu())
+    return generated([&] { return detail::raw_contiguous((silu(widened(gate)) * widened(up)).to(gate.dtype())); });
   Tensor y = empty(gate.shape(), gate.options());
   if (y.numel() > 0) detail::row_kernels(y).swiglu(Rows(y), Rows(gate), Rows(up));
   return y;
@@ -106,7 +100,7 @@ Tensor bias_gelu(const Tensor& x, const Tensor& bias, const GeluOptions& options
   // The GPU's kernel is for many rows of whole packs.
   constexpr std::int64_t kFewRows = 16, kPack = 8;
   const bool is_odd = x.numel() <= kFewRows * x.size(-1) || x.size(-1) % kPack != 0;
-  if (is_odd && x.device().is_gpu() && detail::fuses_reductions(x.device()))
+  if (is_odd && x.device().is_gpu() && detail::fuses_reductions(x))
     return gelu(widened(x) + widened(bias), options).to(x.dtype()).contiguous();
   const Tensor y = empty(x.shape(), x.options()), dense_bias = detail::raw_contiguous(bias);
   if (y.numel() > 0) detail::row_kernels(y).bias_gelu(Rows(y), Rows(x), detail::view(dense_bias), options.tanh);

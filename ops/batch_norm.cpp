@@ -142,7 +142,7 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   // The kernel's multiply-add rounds once and mapped() rounds twice, so Deterministic keeps to the kernel. So do
   // channels of a few values, whose maps would be nearly as large as x.
   constexpr std::int64_t kFewValues = 16;
-  const bool fused = fuses_reductions(x.device()) && x.numel() > kFewValues * x.size(1);
+  const bool fused = fuses_reductions(x) && x.numel() > kFewValues * x.size(1);
   const Tensor maps = fused ? empty({4, x.size(1)}, accumulator_options(x)) : Tensor{};
   Tensor out = fused ? Tensor{} : order.empty_like(x);
   const bool updates = options.training && mean.defined();

@@ -18,14 +18,22 @@ inline bool pays_to_fuse(const Tensor& x) {
   return !x.device().is_gpu() && !modes().naive && x.numel() >= kLarge;
 }
 
+/// formula() under fusion. Outside Fuse its tensor, or its tensors, are computed before this returns. Inside they stay
+/// pending, and fuse further.
+template <class Formula>
+auto fused(const Formula& formula) {
+  const ScopedValue<std::int64_t> any_size(modes().fewest_fused_on_cpu, 0);
+  if (modes().fuse) return formula();
+  const ScopedValue fusion(modes().fuse, true);
+  auto results = formula();
+  for (const Tensor& result : std::vector<Tensor>{results}) view(result);
+  return results;
+}
+
 /// formula(), in as few passes over memory as fusion makes of it, if that pays.
 template <class Formula>
 Tensor in_few_passes(const Tensor& x, const Formula& formula) {
-  if (modes().fuse || !pays_to_fuse(x)) return formula();
-  const ScopedValue fused(modes().fuse, true);
-  Tensor y = formula();
-  view(y);
-  return y;
+  return pays_to_fuse(x) ? fused(formula) : formula();
 }
 
 /// The p-th root of x >= 0, with a gradient of 0 instead of infinity at 0.

@@ -152,7 +152,7 @@ class LateLosses : public std::enable_shared_from_this<LateLosses> {
  public:
   static bool pays(const Tensor& logits) {
     constexpr std::int64_t kLarge = 1 << 20;
-    return logits.numel() >= kLarge && logits.device().is_gpu() && detail::fuses_reductions(logits.device());
+    return logits.numel() >= kLarge && logits.device().is_gpu() && detail::fuses_reductions(logits);
   }
 
   Tensor defer(const Tensor& logits, const Tensor& classes, const Tensor& factor, const CrossEntropyOptions& options) {

@@ -66,7 +66,7 @@ struct Groups {
     return mean(x, {position_axis(), channel_axis()}, {.keepdim = true});
   }
 
-  static bool fuses_on_gpu(const Tensor& x) { return x.device().is_gpu() && fuses_reductions(x.device()); }
+  static bool fuses_on_gpu(const Tensor& x) { return x.device().is_gpu() && fuses_reductions(x); }
 };
 
 struct Statistics {

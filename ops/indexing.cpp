@@ -139,7 +139,7 @@ Tensor gather(const Tensor& x, int axis, const Tensor& index) {
         const Tensor &dy = step.grad(), &targets = step.saved(0), nothing = zeros({}, dy.options()).expand(shape);
         Shape one_each = shape;
         one_each[axis] = 1;
-        if (targets.shape() == one_each && dy.device().is_gpu() && fuses_reductions(dy.device())) {
+        if (targets.shape() == one_each && dy.device().is_gpu() && fuses_reductions(dy)) {
           // As when a loss picks each row's target. A comparison fuses with what comes next, and a scatter does not.
           Shape line = shape;
           for (int other = 0; other < line.rank(); ++other) line[other] = other == axis ? shape[axis] : 1;

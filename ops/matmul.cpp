@@ -102,7 +102,7 @@ struct Dense {
   /// this gives no gradient and returns false.
   bool sum_along_with(Backward& step) const {
     const Tensor& dy = step.grad();
-    if (!is_pending(dy) || !fuses_reductions(dy.device())) return false;
+    if (!is_pending(dy) || !fuses_reductions(dy)) return false;
     Shape kept = dy.shape();
     for (int axis = 0; axis + 1 < kept.rank(); ++axis) kept[axis] = 1;
     Tensor sums = raw_reduce(ReduceOp::sum, dy, kept, RecordedInput(step, 2).options().dtype).reshape({width});
@@ -199,7 +199,7 @@ void give_batched(Backward& step, std::size_t input, const Shape& shape, const T
 bool fuses_as_dot_products(const Tensor& a, const Tensor& b) {
   if (a.size(-2) != 1 || b.size(-1) != 1 || batch_of(a.shape()) != batch_of(b.shape()) || modes().deterministic)
     return false;
-  return fuses_reductions(a.device()) || (size_of(a.dtype()) > 2 && pays_to_fuse(a));
+  return fuses_reductions(a) || (size_of(a.dtype()) > 2 && pays_to_fuse(a));
 }
 
 }  // namespace

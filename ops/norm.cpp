@@ -52,8 +52,7 @@ enum Input : std::uint8_t { kX, kResidual, kWeight, kBias };
 /// need the hand-written kernels' thread block clusters, and on the CPU the hand-written kernels beat the interpreter.
 bool joins_fusion(const Tensor& x) {
   constexpr std::int64_t kWidest = 8192;
-  if (!x.device().is_gpu() || x.numel() == 0 || x.size(-1) > kWidest || !detail::fuses_reductions(x.device()))
-    return false;
+  if (!x.device().is_gpu() || x.numel() == 0 || x.size(-1) > kWidest || !detail::fuses_reductions(x)) return false;
   detail::context().kernel = "generated";
   return true;
 }

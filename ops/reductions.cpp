@@ -91,7 +91,7 @@ void detail::give_summed(Backward& step, std::size_t input, const Tensor& gradie
   Shape kept = shape;
   while (kept.rank() < gradient.rank()) kept.insert(0, 1);
   // Under fusion, the sums and their addition to earlier ones both join other kernels.
-  if (!fuses_reductions(gradient.device()))
+  if (!fuses_reductions(gradient))
     if (const Tensor total = recorded.accumulator(Accumulation::any_width); total.defined())
       return raw_add_sums(total, gradient, kept);
   Tensor sums = alias(raw_reduce(ReduceOp::sum, gradient, kept, dtype), shape, contiguous_strides(shape), 0);
@@ -103,7 +103,7 @@ Tensor sum(const Tensor& x, const Axes& axes, const ReduceOptions& options) {
   const OpScope scope("sum");
   const Plan plan(x, axes, options.keepdim);
   // The CPU's kernel widens bytes itself, which spares a copy of eight times their size.
-  const bool as_bytes = size_of(x.dtype()) == 1 && !x.device().is_gpu() && !modes().fuse;
+  const bool as_bytes = size_of(x.dtype()) == 1 && !x.device().is_gpu() && !is_pending(x);
   Tensor y = as_bytes ? raw_reduce(ReduceOp::sum, x, plan.kept, i64).reshape(plan.result)
                       : reduced(ReduceOp::sum, summable(x), plan);
   record("sum", {x}, {y}, {}, [plan](Backward& step) { step.give(0, plan.spread(step.grad())); }, kAnyOrder);

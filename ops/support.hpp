@@ -31,7 +31,7 @@ void check_broadcasts_to(std::string_view name, const Tensor& x, const Shape& sh
 Shape checked_axes(const Shape& axes, const Shape& shape);
 
 /// Under Deterministic, reductions keep to the eager kernels.
-inline bool fuses_reductions(Device device) { return !modes().deterministic && fusing(device); }
+inline bool fuses_reductions(const Tensor& x) { return !modes().deterministic && fusing(x.device(), x.numel()); }
 
 inline TensorOptions accumulator_options(const Tensor& x) { return {accumulator_dtype(x.dtype()), x.device()}; }
 /// x in the dtype in which it is accumulated, so that a composed op rounds only once.

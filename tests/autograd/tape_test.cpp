@@ -188,7 +188,7 @@ TEST_CASE("a graph that is never differentiated dies with its outputs", "[device
 }
 
 TEST_CASE("recomputation saves memory and changes neither gradients nor later draws", "[device]") {
-  const Fuse fuse(GENERATE(false, true));
+  const FuseAll fuse(GENERATE(false, true));
   const Tensor x = randn({4, 64}, {.device = device()}).requires_grad_();
   const Tensor weight = randn({64, 64}, {.device = device()}).requires_grad_();
   std::int64_t saved[2];
@@ -252,7 +252,7 @@ TEST_CASE("recomputation refuses a function that has changed", "[device]") {
 }
 
 TEST_CASE("recomputation moves running statistics and counters once", "[device]") {
-  const Fuse fuse(GENERATE(false, true));
+  const FuseAll fuse(GENERATE(false, true));
   const Tensor x = leaf({0, 2}, {2, 1}), mean = make({0}, {1}), variance = make({1}, {1}), calls = make({0}, {1});
   const auto inner = [&](const Tensor& in) {
     calls.add_(1);
@@ -287,7 +287,7 @@ TEST_CASE("16-bit gradients add up over many passes, and one pass needs no more 
 }
 
 TEST_CASE("so do those of a tensor that one pass uses many times", "[device]") {
-  const Fuse fuse(GENERATE(false, true));
+  const FuseAll fuse(GENERATE(false, true));
   constexpr int kUses = 512;
   const TensorOptions options{bf16, device()};
   const auto parameter = [&](const Shape& shape) { return ones(shape, options).requires_grad_(); };
@@ -304,7 +304,7 @@ TEST_CASE("so do those of a tensor that one pass uses many times", "[device]") {
 }
 
 TEST_CASE("gradients have gradients, to any order", "[device]") {
-  const Fuse fuse(GENERATE(false, true));
+  const FuseAll fuse(GENERATE(false, true));
   const Tensor x = leaf({1, 2}, {2});
   Tensor y = x * x * x;
   for (const std::vector<double>& expected : {std::vector{3.0, 12.0}, {6, 12}, {6, 6}, {0, 0}, {0, 0}}) {

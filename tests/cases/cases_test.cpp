@@ -126,7 +126,7 @@ TEST_CASE("fusion gives eager's results", "[device][in-parts]") {
       const Function& function = entry.twin && !device().is_gpu() ? entry.twin : entry.function;
       const Tensors eager = evaluate(function, inputs_of(entry, dtype, device())).results();
       const Tensors inputs = inputs_of(entry, dtype, device());
-      const Fuse fuse;
+      const FuseAll fuse;
       const Tensors fused = evaluate(function, inputs).results();
       const Fuse comparing(false);
       check_same(fused, eager, tolerance_of(dtype));

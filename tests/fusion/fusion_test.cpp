@@ -33,7 +33,7 @@ void check_program(std::uint64_t seed, const ProgramOptions& options, const std:
 }
 
 std::vector<Tensor> run_fused(std::uint64_t seed, const ProgramOptions& options) {
-  const Fuse fuse;
+  const FuseAll fuse;
   return run_random_program(seed, options);
 }
 
@@ -60,8 +60,20 @@ TEST_CASE("under Deterministic, reductions give eager's bits too", "[device]") {
   }
 }
 
+TEST_CASE("random programs agree with eager when the CPU fuses only some of their ops") {
+  for (int seed = 3000; seed < 3000 + 2 * programs(); ++seed) {
+    const ProgramOptions options{seed % 4 == 0 ? bf16 : f32, Device::cpu(), seed % 2 == 1};
+    const std::vector<Tensor> results = [&] {
+      const detail::ScopedValue<std::int64_t> fewest(detail::modes().fewest_fused_on_cpu, 16 << (seed % 7));
+      const Fuse fuse;
+      return run_random_program(seed, options);
+    }();
+    check_program(seed, options, results);
+  }
+}
+
 TEST_CASE("equal rows have equal sums, wherever they lie") {
-  const Fuse fuse;
+  const FuseAll fuse;
   for (std::int64_t width = 13; width < 140; width += 9) {
     const Tensor sums = sum(randn({width}).expand({11, width}).contiguous() * 3, 1);
     CHECK(equal(sums, sums.slice(0, 0, 1).expand({11})));
@@ -71,14 +83,14 @@ TEST_CASE("equal rows have equal sums, wherever they lie") {
 TEST_CASE("threads fuse side by side, and read one pending tensor", "[device]") {
   const ProgramOptions options{f32, device(), false};
   const Tensor x = randn({64, 32}, here());
-  const Fuse fuse;
+  const FuseAll fuse;
   const Tensor shared = sigmoid(x) * 2;
   std::vector<std::future<std::vector<Tensor>>> threads;
   // The emulator runs one kernel at a time, on one thread.
   const auto policy = device().description().starts_with("emulated") ? std::launch::deferred : std::launch::async;
   for (int thread = 0; thread < 4; ++thread) {
     threads.push_back(std::async(policy, [&] {
-      const Fuse own;
+      const FuseAll own;
       std::vector<Tensor> results = run_random_program(1, options);
       results.push_back(shared + 1);
       return results;
@@ -94,7 +106,7 @@ TEST_CASE("threads fuse side by side, and read one pending tensor", "[device]") 
 }
 
 TEST_CASE("a write in place waits for those that read the old values", "[device]") {
-  const Fuse fuse;
+  const FuseAll fuse;
   const Tensor x = make({1, 2, 3, 4}, {2, 2});
   x.copy_(x.transpose(0, 1) * 1);
   CHECK(close(x, {1, 3, 2, 4}, 0));
@@ -113,7 +125,7 @@ TEST_CASE("a write in place waits for those that read the old values", "[device]
 
 TEST_CASE("compound assignments to a pending value go on fusing, unless a view sees them", "[device]") {
   const Tensor x = make({1, 2}, {2});
-  const Fuse fuse;
+  const FuseAll fuse;
   const Tensor y = x * 2, before = y + 1;
   const std::vector handles{y};
   y += x;
@@ -129,7 +141,7 @@ TEST_CASE("compound assignments to a pending value go on fusing, unless a view s
 
 TEST_CASE("recompute sees a compound assignment to a pending value", "[device]") {
   const Tensor x = leaf({1, 2}, {2});
-  const Fuse fuse;
+  const FuseAll fuse;
   const Tensor count = zeros({}, x.options());
   const auto counting = [&](const Tensor& h) {
     count += 1;
@@ -143,7 +155,7 @@ TEST_CASE("recompute sees a compound assignment to a pending value", "[device]")
 }
 
 TEST_CASE("memory that a user can write is read at once") {
-  const Fuse fuse;
+  const FuseAll fuse;
   const Tensor x = ones({4});
   float* values = x.mutable_data<float>();
   const Tensor y = x * 2 + 1, total = sum(x);
@@ -158,7 +170,7 @@ TEST_CASE("memory that a user can write is read at once") {
 }
 
 TEST_CASE("fused values are rounded as eager ones are", "[device]") {
-  const Fuse fuse;
+  const FuseAll fuse;
   CHECK(close(make({1 + 0x1p-10}, {1}).to(bf16).to(f32) - 1, {0}, 0));
 
   const Tensor x = leaf({1, 3}, {2}, bf16);
@@ -172,7 +184,7 @@ TEST_CASE("fused values are rounded as eager ones are", "[device]") {
 
 TEST_CASE("numbers are arguments, so a cached kernel keeps none", "[device]") {
   const Tensor x = make({5}, {1});
-  const Fuse fuse;
+  const FuseAll fuse;
   for (const double high : {1, 2, 3}) CHECK(clamp(x * 1, {}, high).item<double>() == high);
 }
 
@@ -180,7 +192,7 @@ TEST_CASE("dropout of a transposed tensor has eager's mask, also when recomputed
   const auto run = [](bool fused) {
     manual_seed(3);
     const Tensor x = randn({24, 16}, here()).requires_grad_();
-    const Fuse fuse(fused);
+    const FuseAll fuse(fused);
     const Tensor y =
         recompute([](const Tensor& h) { return dropout(tanh(h).transpose(0, 1), 0.5).transpose(0, 1) * 2; }, x);
     y.backward(ones_like(y));
@@ -194,7 +206,7 @@ TEST_CASE("dropout of a transposed tensor has eager's mask, also when recomputed
 
 TEST_CASE("numbers and lengths cause no new kernels, and leave nothing behind", "[device]") {
   const Groups groups;
-  const Fuse fuse;
+  const FuseAll fuse;
   const std::int64_t live = device().memory().live_bytes;
   const int calls = device().description().starts_with("emulated") ? 200 : 5000;
   double wrong = 0;
@@ -207,7 +219,7 @@ TEST_CASE("numbers and lengths cause no new kernels, and leave nothing behind", 
 }
 
 TEST_CASE("recipes keep little memory alive", "[device]") {
-  const Fuse fuse;
+  const FuseAll fuse;
   constexpr std::int64_t kCount = 4096;
   device().reset_peak_memory();
   const std::int64_t live = device().memory().live_bytes;
@@ -227,7 +239,7 @@ TEST_CASE("rows that lie far apart are found", "[device][large]") {
   constexpr std::int64_t kStride = 1 << 30;
   const Tensor whole = empty({5, kStride}, here(u8)), x = whole.slice(1, 0, 8);
   for (int i = 0; i < 5; ++i) x.select(0, i).fill_(i + 1);
-  const Fuse fuse;
+  const FuseAll fuse;
   CHECK(close(sum(x.to(f32) * 2, 1), {16, 32, 48, 64, 80}, 0));
 }
 
@@ -243,7 +255,7 @@ TEST_CASE("reductions of any form agree with eager", "[device]") {
     axes.list = list;
     const Tensor x = randint(-4, 5, shape, {f32, device()});
     const Tensor sums = sum(x * 2 + 1, axes), largest = max(x + 1, axes);
-    const Fuse fuse;
+    const FuseAll fuse;
     CHECK(identical(sum(x * 2 + 1, axes), sums));
     CHECK(identical(max(x + 1, axes), largest));
   }
@@ -262,7 +274,7 @@ TEST_CASE("rows that end within a vector, a strip or a tile agree with eager") {
       const Tensor x = randint(-4, 5, {5, width + 2}, {dtype}).slice(1, 1, width + 1);
       const Tensor weight = randint(-2, 3, {width}, {dtype});
       const std::vector<Tensor> eager = results(x, weight);
-      const Fuse fuse;
+      const FuseAll fuse;
       const std::vector<Tensor> fused = results(x, weight);
       for (std::size_t i = 0; i < eager.size(); ++i) CHECK(identical(fused[i], eager[i]));
 
@@ -273,13 +285,13 @@ TEST_CASE("rows that end within a vector, a strip or a tile agree with eager") {
 }
 
 TEST_CASE("a bad index in a fused gather names its op", "[device]") {
-  const Fuse fuse;
+  const FuseAll fuse;
   const Tensor ids = tensor(std::vector<std::int64_t>{1, 7}).to(device()), table = ones({4, 8}, here());
   CHECK_THAT(error_of<IndexError>([&] { sum(embedding(ids, table) * 2).item<float>(); }), contains("embedding"));
 }
 
 TEST_CASE("an allocation that fails late names its op, and loses nothing", "[device]") {
-  const Fuse fuse;
+  const FuseAll fuse;
   const Tensor y = silu(make({1, 2}, {2}) * 0);
   detail::allocator_faults().fail_countdown = 0;
   CHECK_THAT(error_of<OutOfMemoryError>([&] { y.to_vector<float>(); }), contains("silu"));
@@ -327,7 +339,7 @@ TEST_CASE("the profiler shows fused groups with their ops and modules, and their
   const Tensor x = randn({8, 32}, here());
   const nn::Profiler profiler(device());
   {
-    const Fuse fuse;
+    const FuseAll fuse;
     const NaiveOps naive;
     silu(model.norm(x)).data<float>();
   }

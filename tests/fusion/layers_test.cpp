@@ -16,7 +16,7 @@ TEST_CASE("plain layers take one kernel in each pass", "[device]") {
   const Tensor cos = randn({24, 64}, here(bf16)), sin = randn({24, 64}, here(bf16)), dy = randn(x.shape(), x.options());
   const auto kernels = [&](const std::function<Tensor()>& layer) {
     const Groups groups;
-    const Fuse fuse;
+    const FuseAll fuse;
     const Tensor y = layer();
     y.data<BFloat16>();
     const std::size_t forward = groups.ops.size();
@@ -33,6 +33,19 @@ TEST_CASE("plain layers take one kernel in each pass", "[device]") {
   CHECK(kernels([&] { return naive::layer_norm(x, weight); }) == one_each);
 }
 
+TEST_CASE("the CPU fuses large tensors with their statistics, and leaves small ones and short rows to eager kernels") {
+  const auto kernels = [](const Shape& shape) {
+    const Tensor x = randn(shape);
+    const Groups groups;
+    const Fuse fuse;
+    (x * rsqrt(mean(x * x, -1, {.keepdim = true}) + 1e-6)).data<float>();
+    return groups.ops;
+  };
+  CHECK(kernels({512, 512}) == std::vector<std::string>{"mul + mean + add + rsqrt"});
+  CHECK(kernels({64, 64}).empty());
+  CHECK(kernels({100000, 3}) == std::vector<std::string>{"mul"});  // x * x is one long run
+}
+
 TEST_CASE("a built-in norm joins the arithmetic around it", "[gpu]") {
   const auto run = [](bool fused, std::size_t* kernels) {
     manual_seed(5);
@@ -41,7 +54,7 @@ TEST_CASE("a built-in norm joins the arithmetic around it", "[gpu]") {
     for (const Tensor& x : in) x.requires_grad_();
     const Tensor dy = randn(in[0].shape(), here());
     const Groups groups;
-    const Fuse fuse(fused);
+    const FuseAll fuse(fused);
     const Tensor y = layer_norm(in[0] + in[1], in[3]) * (1 + in[2]);
     y.data<float>();
     if (kernels != nullptr) *kernels = groups.ops.size();
@@ -70,7 +83,7 @@ TEST_CASE("a group norm with its activation takes few kernels in either order of
       return results;
     };
     const std::vector<Tensor> eager = both_passes();
-    const Fuse fuse;
+    const FuseAll fuse;
     const std::int64_t before = detail::context().launches;
     const std::vector<Tensor> fused = both_passes();
     CHECK(detail::context().launches - before <= 7);
@@ -101,7 +114,7 @@ TEST_CASE("a batch of dot products stores neither its terms nor a broadcast oper
   CHECK(relative_error(matmul(a, b), expected) < tolerance_of(dtype));
   device().reset_peak_memory();
   const std::int64_t live = device().memory().live_bytes;
-  const Fuse fuse(fused);
+  const FuseAll fuse(fused);
   const Tensor y = matmul(a, b);
   device().synchronize();
   // gemm has scratch of its own: a workspace on a GPU, and on the CPU up to one widened operand.
@@ -136,7 +149,7 @@ TEST_CASE("large logits become their gradient in place, unless somebody still ho
     for (const bool reads_first : {false, true}) {
       device().reset_peak_memory();
       const std::int64_t live = device().memory().live_bytes;
-      const Fuse fuse;
+      const FuseAll fuse;
       Tensor logits = linear(x, table);
       const Tensor loss = cross_entropy(logits, target);
       if (!holds) logits = {};
@@ -162,7 +175,7 @@ TEST_CASE("a late loss is right when computing its logits releases a term that i
   const Tensor eager = total(), expected = gradients({eager}, {x})[0];
   for (const int kernels_between : {0, 1, 2}) {
     for (const bool reads_first : {false, true}) {
-      const Fuse fuse;
+      const FuseAll fuse;
       const Tensor loss = total();
       for (int i = 0; i < kernels_between; ++i) (table * 2 + 1).data<float>();
       if (reads_first) CHECK(close(loss, eager));

@@ -170,7 +170,7 @@ std::vector<Tensor> train(Way way) {
   nn::SGD optimizer(model.parameters(), {.lr = 0.05, .momentum = 0.9, .max_grad_norm = 1});
   nn::WeightAverage average(model, 0.5);
   const auto step = [&](const Tensor& images) {
-    const Fuse fuse(way != Way::eager);
+    const FuseAll fuse(way != Way::eager);
     optimizer.zero_grad();
     const Tensor loss = model.loss(images);
     loss.backward();

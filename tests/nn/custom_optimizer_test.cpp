@@ -32,7 +32,7 @@ struct OwnAdam : nn::CustomOptimizer {
 
 TEST_CASE("a user's optimizer gets master weights, clipping, the schedule, skipping and capture", "[device]") {
   const DType dtype = GENERATE(f32, bf16, f16, f64);
-  const Fuse fuse(GENERATE(false, true));
+  const FuseAll fuse(GENERATE(false, true));
   manual_seed(1);
   const Tensor start = randn({37}, {dtype, device()});
   const Tensor p = start.clone().requires_grad_(), q = start.clone().requires_grad_();
@@ -95,7 +95,7 @@ TEST_CASE("a user's optimizer follows groups, and passes over a frozen parameter
 
 TEST_CASE("RMSprop follows its formula", "[device]") {
   const double momentum = GENERATE(0.0, 0.5);
-  const Fuse fuse(GENERATE(false, true));
+  const FuseAll fuse(GENERATE(false, true));
   const Tensor p = leaf({1}, {1});
   nn::RMSprop optimizer({p}, {.lr = 0.1, .alpha = 0.9, .weight_decay = 0.25, .momentum = momentum});
   double weight = 1, square = 0, velocity = 0;
@@ -114,7 +114,7 @@ TEST_CASE("Muon maps each singular value through its polynomial, in batches of a
     return s;
   };
   const DType dtype = GENERATE(f32, f64);
-  const Fuse fuse(GENERATE(false, true));
+  const FuseAll fuse(GENERATE(false, true));
   const double a = iterated(0.6), b = iterated(0.8), tall = std::sqrt(1.5);
   // bf16's rounding grows through the iterations.
   const double tolerance = dtype == f64 ? 1e-12 : device().is_gpu() ? 0.15 : 1e-4;
@@ -143,7 +143,7 @@ TEST_CASE("Muon maps each singular value through its polynomial, in batches of a
 }
 
 TEST_CASE("a weight average is unbiased and keeps what bf16 would round away", "[device]") {
-  const Fuse fuse(GENERATE(false, true));
+  const FuseAll fuse(GENERATE(false, true));
   nn::BatchNorm model(nullptr, "norm", 1);
   model.to(bf16);
   model.to(device());
@@ -188,7 +188,7 @@ struct ManyParts {
 
 TEST_CASE("a checkpoint of several models and optimizers resumes exactly, or changes nothing", "[device]") {
   const Deterministic deterministic;
-  const Fuse fuse(GENERATE(false, true));
+  const FuseAll fuse(GENERATE(false, true));
   const ScratchFile file;
   ManyParts first, second;
   SmallModel alone;

@@ -76,7 +76,7 @@ TEST_CASE("Autocast narrows products, and widens what needs the range", "[device
 }
 
 TEST_CASE("an f32 model under Autocast has the gradients of plain f32, however it is run", "[device]") {
-  const Fuse fuse(GENERATE(false, true));
+  const FuseAll fuse(GENERATE(false, true));
   manual_seed(1);
   const auto parameter = [](const Shape& shape) { return (randn(shape, device()) / 4).requires_grad_(); };
   const std::vector<Tensor> weights{parameter({16, 16}), parameter({16}), parameter({5, 16})};

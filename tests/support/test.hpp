@@ -12,6 +12,7 @@
 #endif
 
 #include <retape/core/tensor.hpp>
+#include <retape/fusion/fuse.hpp>
 #include <string>
 
 namespace retape::test {
@@ -22,6 +23,16 @@ Device device();
 /// For a case that cannot run here: `return skip("it needs two ranks");`. A case without an assertion counts as
 /// skipped.
 void skip(const std::string& reason);
+
+/// Fuse, which on the CPU also takes the small tensors that tests use.
+class FuseAll {
+ public:
+  explicit FuseAll(bool enabled = true) : fuse_(enabled) {}
+
+ private:
+  detail::ScopedValue<std::int64_t> any_size_{detail::modes().fewest_fused_on_cpu, 0};
+  Fuse fuse_;
+};
 
 inline auto contains(const std::string& text) {
 #if RETAPE_CATCH_MAJOR >= 3

@@ -35,10 +35,13 @@ std::optional<std::pair<Code, Code>> arithmetic_for(const Operation& operation) 
 
 /// The commonest functions are part of the machine, where their arithmetic overlaps with the loads around them.
 Code function_for(const Operation& operation) {
-  if (operation.kind == Operation::Kind::unary && operation.unary == UnaryOp::exp) return Code::exp;
-  if (operation.kind == Operation::Kind::unary) return operation.unary == UnaryOp::silu ? Code::silu : Code::call_unary;
-  return operation.kind == Operation::Kind::unary_backward && operation.unary == UnaryOp::silu ? Code::silu_backward
-                                                                                               : Code::call_binary;
+  const bool is_forward = operation.kind == Operation::Kind::unary;
+  if (!is_forward && operation.kind != Operation::Kind::unary_backward) return Code::call_binary;
+  if (operation.unary == UnaryOp::silu) return is_forward ? Code::silu : Code::silu_backward;
+  if (operation.unary == UnaryOp::sigmoid) return is_forward ? Code::sigmoid : Code::sigmoid_backward;
+  if (operation.unary == UnaryOp::tanh) return is_forward ? Code::tanh : Code::tanh_backward;
+  if (!is_forward) return Code::call_binary;
+  return operation.unary == UnaryOp::exp ? Code::exp : Code::call_unary;
 }
 
 class Linker {
@@ -171,7 +174,7 @@ bool fits_chain(const Schedule& schedule, int i) {
   // An f32 function without an opcode stays out of chains, as its kernel is faster called once for a tile than once for
   // each strip. In 16 bits it joins, because outside a chain rounding the result would take extra passes.
   if (kind == unary) return instruction.dtype != f32 || function_for(instruction.operation) != Code::call_unary;
-  return kind != dropout && (kind != copy || instruction.dtype != boolean);
+  return kind != copy || instruction.dtype != boolean;
 }
 
 std::vector<Link> link_chain(Schedule& schedule, std::span<const int> chain) { return Linker(schedule, chain).link(); }

@@ -22,19 +22,6 @@ void* advanced(void* data, DType dtype, std::int64_t count) {
   return static_cast<std::byte*>(data) + count * static_cast<std::int64_t>(size_of(dtype));
 }
 
-template <class T>
-void drop(const Operation& operation, T* out, const T* x, const std::int64_t* positions, std::int64_t count) {
-  const DropoutRule rule(operation.dropout_rate);
-  const RandomKey key = operation.key.resolved();
-  std::array<std::uint32_t, 4> words{};
-  for (std::int64_t k = 0, block = -1; k < count; ++k) {
-    if (positions[k] / DropoutRule::kPerBlock != block)
-      words = key.block(block = positions[k] / DropoutRule::kPerBlock);
-    const T scaled = x[k] * static_cast<T>(rule.scale);
-    out[k] = rule.keeps(words, static_cast<int>(positions[k] % DropoutRule::kPerBlock)) ? scaled : T{};
-  }
-}
-
 /// An operation on contiguous values, before its rounding. Not for a copy.
 void apply(const Instruction& instruction, SpanKernel kernel, DType from, void* out,
            const std::array<const void*, 3>& in, std::int64_t count) {
@@ -57,11 +44,6 @@ void apply(const Instruction& instruction, SpanKernel kernel, DType from, void* 
         const T a = first[k], b = second[k];
         static_cast<T*>(out)[k] = chosen[k] != 0 ? a : b;
       }
-    });
-  } else if (operation.kind == Operation::Kind::dropout) {
-    with_compute_type(dtype, [&]<class T>(T) {
-      drop(operation, static_cast<T*>(out), static_cast<const T*>(in[0]), static_cast<const std::int64_t*>(in[1]),
-           count);
     });
   } else {
     kernel(out, in[0], in[1] != nullptr ? in[1] : in[0], count);
@@ -175,18 +157,6 @@ class Interpreter {
     return copy;
   }
 
-  /// Calls action(offset in the access, offset in the tile, length) for the runs along the access's last axis.
-  template <class Action>
-  void for_each_piece(int i, TileSize size, const Action& action) const {
-    const std::int64_t first = steps_[i].is_wide ? row_ * schedule_.width + column_ : row_,
-                       count = size.rows * size.columns;
-    std::int64_t done = 0;
-    for_each_run(steps_[i].points, first, first + count, count, [&](const auto& offsets, std::int64_t length) {
-      action(offsets[0], done, length);
-      done += length;
-    });
-  }
-
   /// Calls action(part of the access, the same part of the dense `values`, columns, rows) for blocks along the access's
   /// last two axes.
   template <class Action>
@@ -204,7 +174,6 @@ class Interpreter {
 
   void execute(int i, TileSize size) const {
     const Instruction& instruction = code_[i];
-    const std::int64_t stride = steps_[i].points.strides[0][0];
     void* out = place_of(i).data;
     switch (instruction.kind) {
       case Kind::load:
@@ -216,13 +185,8 @@ class Interpreter {
         break;
       case Kind::number: break;  // set once for the task
       case Kind::position:
-        for_each_piece(i, size, [&](std::int64_t offset, std::int64_t done, std::int64_t length) {
-          for (std::int64_t k = 0; k < length; ++k)
-            static_cast<std::int64_t*>(out)[done + k] = instruction.number.as<std::int64_t>() + offset + k * stride;
-        });
-        break;
+      case Kind::gather: break;  // only in a GPU's programs
       case Kind::compute: compute(i, size); break;
-      case Kind::gather: gather(i, size); break;
       case Kind::reduce_row: reduce(i, size); break;
       case Kind::store: store(i, size); break;
       case Kind::sum_columns: sum_columns(i, size); break;
@@ -254,23 +218,6 @@ class Interpreter {
     for (std::int64_t row = 0; row < size.rows && result != out.data; ++row)
       convert_run(advanced(out.data, dtype, row * out.row_stride), dtype, 1,
                   advanced(result, dtype, row * size.columns), dtype, 1, size.columns);
-  }
-
-  /// The op has checked the indices.
-  void gather(int i, TileSize size) const {
-    const Instruction& instruction = code_[i];
-    const DType dtype = dtype_of_values(i);
-    const std::int64_t stride = steps_[i].points.strides[0][0];
-    const auto* indices = static_cast<const std::int64_t*>(dense_input(i, 0, size));
-    for_each_piece(i, size, [&](std::int64_t offset, std::int64_t done, std::int64_t length) {
-      const std::int64_t* index = indices + done;
-      for (std::int64_t k = 0, next = 1; k < length; k = next++) {
-        while (next < length && index[next] == index[k]) ++next;
-        void* from =
-            advanced(access_of(i).data, instruction.dtype, offset + k * stride + index[k] * instruction.indexed_stride);
-        convert_run(advanced(place_of(i).data, dtype, done + k), dtype, 1, from, instruction.dtype, stride, next - k);
-      }
-    });
   }
 
   /// A row of several tiles is combined tile by tile.

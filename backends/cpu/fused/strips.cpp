@@ -256,6 +256,10 @@ HWY_INLINE std::int64_t run_row(std::span<const StripOp> ops, std::int64_t row, 
         case exp: strip.template apply<UnaryOp::exp>(); break;
         case silu: strip.template apply<UnaryOp::silu>(); break;
         case silu_backward: strip.template apply_backward<UnaryOp::silu>(operand); break;
+        case sigmoid: strip.template apply<UnaryOp::sigmoid>(); break;
+        case sigmoid_backward: strip.template apply_backward<UnaryOp::sigmoid>(operand); break;
+        case tanh: strip.template apply<UnaryOp::tanh>(); break;
+        case tanh_backward: strip.template apply_backward<UnaryOp::tanh>(operand); break;
         case call_unary: strip.call(op.kernel, {}); break;
         case call_binary: strip.call(op.kernel, operand); break;
         case add_to_operand: strip.add_to(operand); break;
@@ -280,8 +284,9 @@ HWY_INLINE void finish(const Fold& fold, std::int64_t row, Vec<float> partials) 
 
 void run_tile(std::span<const StripOp> ops, std::span<const Fold> folds, TileSize size) {
   std::int64_t row = 0;
-  // In a narrow row, choosing each op would take longer than running it.
-  const bool is_narrow = size.columns < 8 * kStep;
+  // In a narrow row, choosing each op would take longer than running it. Strips down the rows are harder to prefetch,
+  // so only reductions, which also finish each row, take them for four vectors or more.
+  const bool is_narrow = size.columns < (folds.empty() ? 4 : 8) * kStep;
   for (; is_narrow && row + 8 <= size.rows; row += 8) {
     for (const Fold& fold : folds) std::fill_n(fold.partials, 8 * kStep, identity_of(fold.op));
     run_row<8, true>(ops, row, 0, size.columns);

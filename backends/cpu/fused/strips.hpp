@@ -43,6 +43,10 @@ struct StripOp {
     exp,
     silu,
     silu_backward,
+    sigmoid,
+    sigmoid_backward,
+    tanh,
+    tanh_backward,
     call_unary,
     call_binary,
     // These leave the accumulator as it is.

@@ -27,14 +27,16 @@ int main() {
   const rt::Device device = rt::Device::best();
   const rt::TensorOptions here{.device = device};
 
-  // Plain arithmetic is fused.
   const Tensor x = rt::randn({64, 256}, here);
+
+  // Plain arithmetic is fused.
+  const Tensor large = rt::randn({512, 256}, here);
   Tensor normed;
   {
     const rt::Fuse fuse;
-    normed = x * rt::rsqrt(rt::mean(x * x, -1, {.keepdim = true}) + 1e-6);
+    normed = large * rt::rsqrt(rt::mean(large * large, -1, {.keepdim = true}) + 1e-6);
   }
-  expect("fused RMSNorm", near(normed, rt::rms_norm(x)));
+  expect("fused RMSNorm", near(normed, rt::rms_norm(large)));
 
   // Gradients of gradients.
   const Tensor t = rt::tensor({1.F, 2.F}).to(device).requires_grad_();
