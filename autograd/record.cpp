@@ -81,7 +81,7 @@ void record(std::string_view name, const std::vector<Tensor>& inputs, const std:
     if (output.defined() &&
         (output.requires_grad() || std::ranges::any_of(inputs, [&](const Tensor& input) { return input.is(output); })))
       detail::fail<AutogradError>(
-          "an output is an input or already has a history; compute it under NoGrad, or detach it");
+          "an output is an input or already has a history; compute it from detached inputs, or detach it");
 
   const auto made = std::make_shared<detail::Record>();
   made->name = name;

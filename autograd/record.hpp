@@ -60,8 +60,8 @@ struct RecordOptions {
 };
 
 /// Puts an op on the tape, if any input requires a gradient. Built-in ops and users' ops both end with this call.
-/// The outputs must be new tensors, computed without recording. Any list may hold undefined tensors.
-/// `backward` captures no Tensor: list those in `saved`, which is checked for writes and may hold outputs.
+/// The outputs must be new tensors without a history. Under NoGrad this records nothing. Any list may hold undefined
+/// tensors. `backward` captures no Tensor: list those in `saved`, which is checked for writes and may hold outputs.
 void record(std::string_view name, const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
             const std::vector<Tensor>& saved, std::function<void(Backward&)> backward,
             const RecordOptions& options = {});

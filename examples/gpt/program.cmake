@@ -7,3 +7,7 @@ add_custom_command(OUTPUT ${own_text} COMMAND ${CMAKE_COMMAND} -E cat ${own_sour
                    DEPENDS ${own_sources} VERBATIM)
 set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/own_sources.cpp PROPERTIES OBJECT_DEPENDS ${own_text}
                             COMPILE_DEFINITIONS "RETAPE_OWN_SOURCES=\"${own_text}\"")
+# GCC 12 takes a constant default argument in a member's initializer for a dangling temporary.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION MATCHES "^12")
+  target_compile_options(retape-gpt PRIVATE -Wno-dangling-pointer)
+endif()
