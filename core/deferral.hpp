@@ -23,8 +23,8 @@ constexpr bool holds_row_of_runs(std::int64_t terms, std::int64_t run, std::int6
   return terms <= kLongestRow && run > 1 && (run >= kLongRun || elements / run <= kFewRuns);
 }
 
-// These are for results that are not empty, while fusing() holds. On the CPU they give an undefined tensor where the
-// eager kernel is faster.
+// These are for results that are not empty, while fusing() holds. On the CPU, those that read tensors give an
+// undefined result where the eager kernel is faster.
 /// Dropout and a contiguous copy ask for row-major strides; other results follow their inputs.
 Tensor defer_elementwise(const Operation& operation, const Shape& shape, const TensorOptions& options,
                          std::span<const Argument> inputs, bool row_major);

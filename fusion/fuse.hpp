@@ -4,8 +4,8 @@
 
 namespace retape {
 
-/// While it lives, this thread's elementwise ops and reductions are fused into as few kernels as possible, in both
-/// passes and on every device. Whatever cannot be fused runs as usual. See docs/fusion.md.
+/// While it lives, this thread's elementwise ops and reductions are fused into few kernels, in both passes. The CPU
+/// fuses only large tensors. Whatever is not fused runs as usual. See docs/fusion.md.
 class [[nodiscard]] Fuse {
  public:
   explicit Fuse(bool enabled = true) : mode_(detail::modes().fuse, enabled) {}

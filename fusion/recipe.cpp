@@ -54,7 +54,7 @@ bool Recipe::is_own() const { return thread == std::this_thread::get_id() && cap
 
 bool Recipe::has_short_runs() const {
   constexpr std::int64_t kVector = 16;
-  if (device.is_gpu() || modes().fewest_fused_on_cpu == 0 || shape.rank() == 1) return false;
+  if (device.is_gpu() || modes().fewest_fused_on_cpu == 0 || shape.rank() <= 1) return false;
   const bool joins_along_runs = cat_axis == shape.rank() - 1;
   return (joins_along_runs ? shape[-1] / std::ssize(inputs) : shape[-1]) < kVector;
 }

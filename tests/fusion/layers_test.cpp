@@ -44,6 +44,9 @@ TEST_CASE("the CPU fuses large tensors with their statistics, and leaves small o
   CHECK(kernels({512, 512}) == std::vector<std::string>{"mul + mean + add + rsqrt"});
   CHECK(kernels({64, 64}).empty());
   CHECK(kernels({100000, 3}) == std::vector<std::string>{"mul"});  // x * x is one long run
+
+  const Fuse fuse;
+  CHECK(detail::is_pending(sum(randn({512, 512})) * 2));
 }
 
 TEST_CASE("a built-in norm joins the arithmetic around it", "[gpu]") {
